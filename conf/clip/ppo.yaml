@@ -1,0 +1,3 @@
+name: ppo
+low: 0.2
+high: 0.2

@@ -1,0 +1,75 @@
+defaults:
+  - _self_
+  - advantage: zscore
+  - clip: ppo
+  - kl: fixed
+  - lr: constant
+  - curriculum: none
+  - reward: hard_plus_gtprob
+  - model: smollm2_135m
+  - trainer: auto
+  - logger: wandb
+  - task: selector
+  - experiment: selector
+  - override hydra/job_logging: none
+
+seed: 0 # the first weights, the order of the data, and sampling
+resume: null # a run folder to continue
+init_from: null # a finished run whose policy this one starts from
+overwrite: false # replace the results already in the output folder
+cache_dir: ${oc.env:LEVER_GRPO_CACHE,${oc.env:XDG_CACHE_HOME,'~/.cache'}/lever-grpo}
+
+data:
+  train: null # a file, a folder or hf:NAME; null is generated sample data
+  val: null # null splits it off the training data
+  test: null
+  input_column: null # null looks for the usual names
+  target_column: null
+  task_column: null # names each row's task, when there are several
+  max_train: null
+  max_val: 300
+  max_test: 500
+  skip_bad_rows: false
+  seed: 0 # splits and subsets; apart from `seed`, so that seeds share their data
+
+tasks: {} # +tasks.NAME.share=2 +tasks.NAME.weight=0.5; both are 1 unless given
+
+sampling:
+  temperature: 1.0
+
+grpo:
+  mode: offline # offline: learn from stored groups; online: sample and score at every step
+  epochs: 5 # 0 skips the stage; null runs until max_steps
+  online_steps: 0 # steps on fresh samples after the offline epochs
+  max_steps: null # ends the stage early; 0 skips it
+  lr: 5.0e-5 # the peak of the `lr` schedule
+  group_size: null # null is 8, or fewer for stored groups when collect.max_prompts is short
+  prompts_per_step: 16 # over all ranks
+  updates_per_rollout: 1
+  ratio: token # or sequence
+  reduction: sequence_mean # or token_mean, constant, sequence_sum
+  entropy_coef: 0.0
+  resample_rounds: 0 # dynamic sampling: how often tied groups are replaced within a step
+  eval_every: 500 # steps between validations; the stage's start and end always get one
+
+optimizer: # AdamW, in both stages
+  weight_decay: 0.0
+  max_grad_norm: 1.0
+  micro_batch_size: 256 # samples in one forward pass; it changes memory, not the gradient
+
+checkpoint:
+  metric: reward # the validation metric that picks each stage's weights
+  every_seconds: 60
+
+hydra:
+  hydra_logging: # Hydra's own lines, without every library's
+    root:
+      level: WARNING
+    loggers:
+      hydra:
+        level: INFO
+  output_subdir: null # the run writes its own config.yaml, after checking that the folder is free
+  run:
+    dir: ${lever_grpo.either:${resume},outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}}
+  sweep:
+    dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}

@@ -1,0 +1,5 @@
+defaults:
+  - config
+  - _self_
+
+run: null # the folder of a finished run

@@ -1,0 +1,2 @@
+name: fixed
+beta: 0.02

@@ -1,0 +1,2 @@
+# No reference is built or run.
+name: none

@@ -1,0 +1,2 @@
+name: constant
+warmup_steps: 0

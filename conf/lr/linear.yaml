@@ -1,0 +1,3 @@
+name: linear
+warmup_steps: 0
+floor: 0.0 # the share of grpo.lr that it falls toward

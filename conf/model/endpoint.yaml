@@ -1,0 +1,9 @@
+# A reader behind an OpenAI-compatible server.
+kind: endpoint
+name: ???
+base_url: ???
+api: completions # or chat, which can't give the true answer's probability
+api_key_env: OPENAI_API_KEY # the variable that holds the key, if the server wants one
+concurrency: 8
+timeout: 60.0
+retries: 4

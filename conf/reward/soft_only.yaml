@@ -1,0 +1,3 @@
+# accuracy
+name: soft_only
+soft_weight: 1.0

@@ -1,0 +1,42 @@
+"""Which settings a resumed run may change."""
+
+from lever_grpo.commands.job import Job
+from lever_grpo.config.keys import flatten, is_within
+from lever_grpo.config.parse import parse, with_defaults
+from lever_grpo.config.schema import Config
+from lever_grpo.errors import UserError
+from lever_grpo.runs.folder import RunFolder, plain
+
+_FREE = (
+    *("resume", "overwrite", "cache_dir", "logger", "trainer"),
+    *("optimizer.micro_batch_size", "checkpoint.every_seconds"),
+    *(f"model.{key}" for key in ("api_key_env", "concurrency", "timeout", "retries")),
+    # Files may move. Their content is checked against the run's fingerprint.
+    *(f"data.{key}" for key in ("train", "val", "test", "rollouts", "embeddings")),
+)
+
+
+def resumed_config(job: Job, earlier: RunFolder) -> Config:
+    record = earlier.record()
+    stored = with_defaults(record["config"]) | {"overwrite": False}
+    before, config = parse(stored), job.config(stored)
+    if "experiment" in job.typed and job.experiment != record["experiment"]:
+        raise UserError(f"Can't resume {earlier.path}: it ran experiment={record['experiment']}.")
+    old, new = flatten(plain(before)), flatten(plain(config))
+    free = [*_FREE, *_ends_that_may_move(before, config, earlier)]
+    for key in {**old, **new}:
+        if old.get(key) != new.get(key) and not is_within(key, free):
+            raise UserError(
+                f"Can't resume {earlier.path} with {key}={new.get(key)}: it ran with "
+                f"{old.get(key)}. To start anew from a finished run's weights, use init_from=."
+            )
+    return config
+
+
+def _ends_that_may_move(before: Config, config: Config, earlier: RunFolder) -> list[str]:
+    """GRPO's length may change wherever the steps already made stay as they would have been."""
+    begun = earlier.checkpoint("grpo").exists()
+    if begun and (config.lr.name != "constant" or config.grpo.skipped):
+        return []
+    epochs = [] if begun and before.grpo.online_steps else ["grpo.epochs"]
+    return ["grpo.max_steps", "grpo.online_steps", *epochs]

@@ -1,0 +1,62 @@
+"""Functions that the config names: built-in ones, or the user's own."""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from lever_grpo.errors import UserError
+from lever_grpo.seeds import digest
+
+
+def bind(
+    section: str, name: str, built_in: Mapping[str, Callable[..., Any]], arguments: dict[str, Any]
+) -> Callable[..., Any]:
+    """The named function with `arguments` filled in, leaving its first parameter."""
+    if name not in built_in and ":" not in name:
+        raise UserError(
+            f"{section}.name={name} is neither FILE.py:FUNCTION, nor MODULE:FUNCTION, "
+            f"nor one of: {', '.join(built_in)}."
+        )
+    function = built_in.get(name) or find(name)
+    try:
+        inspect.signature(function).bind(None, **arguments)
+    except TypeError as error:
+        raise UserError(f"The settings under {section} do not fit {name}: {error}.") from None
+    return functools.partial(function, **arguments)
+
+
+def find(name: str) -> Callable[..., Any]:
+    """Import `file.py:function` or `package.module:function`."""
+    source, _, attribute = name.rpartition(":")
+    try:
+        module = (
+            _run_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
+        )
+    except (ImportError, OSError, SyntaxError, ValueError) as error:
+        raise UserError(f"Can't load {name}: {error}.") from None
+    function: Callable[..., Any] | None = getattr(module, attribute, None)
+    if not callable(function):
+        raise UserError(f"{source} has no function {attribute}.")
+    return function
+
+
+def _run_file(path: Path) -> ModuleType:
+    path = path.expanduser().resolve()
+    name = f"{path.stem}_{digest(str(path))[:8]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        if spec is None or spec.loader is None:
+            raise ImportError("it is not a Python file")
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

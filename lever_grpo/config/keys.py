@@ -1,0 +1,47 @@
+"""Dotted keys, such as `grpo.lr`."""
+
+import difflib
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import yaml
+
+from lever_grpo.config.files import CONF
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def is_within(key: str, sections: Iterable[str]) -> bool:
+    return any(key == section or key.startswith(f"{section}.") for section in sections)
+
+
+def unknown_key(key: str) -> str:
+    """Say where a key that the config lacks does belong, or what it may have been meant to be."""
+    owners = _owners()
+    if key in owners:
+        return f"The setting {key} exists only with {' or '.join(owners[key])}."
+    close = difflib.get_close_matches(key, owners, n=1, cutoff=0.8)
+    hint = f"Did you mean {close[0]}?" if close else "--help lists the settings."
+    return f"There is no setting {key}. {hint}"
+
+
+def _owners() -> dict[str, list[str]]:
+    """For each key in conf/, the group options or commands that have it."""
+    owners = defaultdict(list)
+    for file in sorted(CONF.rglob("*.yaml")):
+        text = file.read_text()
+        group = file.parent.name if file.parent != CONF else ""
+        prefix = f"{group}." if group and "@package _global_" not in text else ""
+        owner = f"{group}={file.stem}" if group else f"the {file.stem} command"
+        for key in [group, *flatten(yaml.safe_load(text), prefix)]:
+            owners[key].append(owner)
+    return owners

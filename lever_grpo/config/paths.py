@@ -1,0 +1,33 @@
+"""Local paths in a config are stored absolute, so that a run opens from any folder."""
+
+from pathlib import Path
+from typing import Any
+
+_PATH_OR_NAME = (  # a value that names nothing local stays as it is: it may be on the Hub
+    *(f"data.{name}" for name in ("train", "val", "test", "rollouts", "embeddings")),
+    "init_from",
+    "model.name",
+    "selector.encoder",
+)
+_FUNCTIONS = ("advantage.name", "reward.name")
+
+
+def with_absolute_paths(values: dict[str, Any]) -> dict[str, Any]:
+    for key in (*_PATH_OR_NAME, *_FUNCTIONS):
+        section, _, name = key.rpartition(".")
+        owner = values.get(section) if section else values
+        if isinstance(owner, dict) and owner.get(name) and owner.get("kind") != "endpoint":
+            owner[name] = (_function if key in _FUNCTIONS else _path)(owner[name])
+    if isinstance(values.get("cache_dir"), str) and not values["cache_dir"].startswith("~"):
+        values["cache_dir"] = str(Path(values["cache_dir"]).absolute())
+    return values
+
+
+def _path(value: object) -> object:
+    path = Path(str(value)).expanduser()
+    return str(path.absolute()) if path.exists() else value
+
+
+def _function(name: object) -> object:
+    file, _, function = str(name).rpartition(":")
+    return f"{_path(file)}:{function}" if file.endswith(".py") else name

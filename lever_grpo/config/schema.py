@@ -1,0 +1,247 @@
+"""The types and ranges of the settings that every recipe shares. Their defaults are in conf/."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_flags_for_numbers(cls, values: Any) -> Any:
+        for key, value in values.items() if isinstance(values, dict) else ():
+            field = cls.model_fields.get(key)
+            if isinstance(value, bool) and field and field.annotation is not bool:
+                raise ValueError(f"{key} can't be {str(value).lower()}")
+        return values
+
+
+class Named(Section):
+    """A built-in function's name, or `file.py:function`; the other keys are its arguments."""
+
+    model_config = ConfigDict(extra="allow")
+    name: str
+
+    def arguments(self, *own: str) -> dict[str, Any]:
+        return self.model_dump(exclude={"name", *own}, exclude_unset=True)
+
+
+class Advantage(Named):
+    scale: PositiveFloat
+    limit: PositiveFloat
+    std_floor: PositiveFloat | None = None
+    ties: Literal["mean", "position"] | None = None
+
+
+class Clip(Section):
+    name: Literal["ppo", "higher"]
+    low: Annotated[float, Field(ge=0, lt=1)]
+    high: NonNegativeFloat
+
+
+class Off(Section):
+    name: Literal["none"]
+
+
+class FixedKL(Section):
+    name: Literal["fixed"]
+    beta: NonNegativeFloat
+
+
+class AdaptiveKL(Section):
+    name: Literal["adaptive"]
+    beta: PositiveFloat
+    target: PositiveFloat
+    rate: Annotated[float, Field(gt=0, lt=1)]
+    min_beta: PositiveFloat
+    max_beta: PositiveFloat
+
+    @model_validator(mode="after")
+    def _within_bounds(self) -> Self:
+        if not self.min_beta <= self.beta <= self.max_beta:
+            raise ValueError("kl.beta must lie between kl.min_beta and kl.max_beta")
+        return self
+
+
+class Schedule(Section):
+    name: Literal["constant", "linear", "cosine"]
+    warmup_steps: NonNegativeInt
+    floor: Share = 0.0
+
+
+class PositiveFirst(Section):
+    name: Literal["positive_first"]
+    epochs: PositiveInt
+
+
+class EasyToHard(Section):
+    name: Literal["easy_to_hard"]
+    epochs: PositiveInt
+    start_share: Annotated[float, Field(gt=0, lt=1)]
+
+
+Curriculum = Annotated[Off | PositiveFirst | EasyToHard, Field(discriminator="name")]
+
+
+class LocalModel(Section):
+    kind: Literal["local"]
+    name: str
+    dtype: Literal["auto", "float32", "bfloat16", "float16"]
+    trust_remote_code: bool
+
+
+class EndpointModel(Section):
+    kind: Literal["endpoint"]
+    name: str
+    base_url: Annotated[str, Field(pattern=r"^https?://")]
+    api: Literal["completions", "chat"]
+    api_key_env: str
+    concurrency: PositiveInt
+    timeout: PositiveFloat
+    retries: NonNegativeInt
+
+
+class Devices(Section):
+    accelerator: Literal["auto", "cpu", "gpu", "cuda"]
+    strategy: Literal["single", "ddp"]
+    devices: PositiveInt
+    num_nodes: PositiveInt
+
+    @model_validator(mode="after")
+    def _several_need_ddp(self) -> Self:
+        if self.strategy == "single" and self.devices * self.num_nodes > 1:
+            raise ValueError("several devices or nodes need trainer=ddp")
+        return self
+
+
+class NoLogger(Section):
+    kind: Literal["none"]
+
+
+class Wandb(Section):
+    kind: Literal["wandb"]
+    project: Annotated[str, Field(pattern=r"^[^/\\#?%:]{1,128}$")]
+    entity: str | None
+    name: str | None
+    group: str | None
+    tags: list[str]
+    offline: bool
+    examples: NonNegativeInt
+
+
+class Data(Section):
+    train: str | None
+    val: str | None
+    test: str | None
+    input_column: str | None
+    target_column: str | None
+    task_column: str | None
+    max_train: PositiveInt | None
+    max_val: PositiveInt | None
+    max_test: PositiveInt | None
+    skip_bad_rows: bool
+    seed: NonNegativeInt
+
+
+class TaskMix(Section):
+    share: PositiveFloat = 1.0
+    weight: NonNegativeFloat = 1.0
+
+
+class Sampling(Section):
+    temperature: PositiveFloat
+
+
+class Grpo(Section):
+    mode: Literal["offline", "online"]
+    epochs: NonNegativeInt | None
+    online_steps: NonNegativeInt
+    max_steps: NonNegativeInt | None
+    lr: PositiveFloat
+    group_size: Annotated[int, Field(ge=2)] | None
+    prompts_per_step: PositiveInt
+    updates_per_rollout: PositiveInt
+    ratio: Literal["token", "sequence"]
+    reduction: Literal["sequence_mean", "token_mean", "constant", "sequence_sum"]
+    entropy_coef: NonNegativeFloat
+    resample_rounds: NonNegativeInt
+    eval_every: PositiveInt
+
+    @property
+    def skipped(self) -> bool:
+        return self.epochs == 0 or self.max_steps == 0
+
+    @property
+    def samples_online(self) -> bool:
+        return not self.skipped and (self.mode == "online" or self.online_steps > 0)
+
+    @property
+    def full_group_size(self) -> int:
+        return self.group_size or 8
+
+    @model_validator(mode="after")
+    def _has_an_end(self) -> Self:
+        if self.epochs is None and self.max_steps is None:
+            raise ValueError("grpo.epochs and grpo.max_steps can't both be null")
+        for key in ("max_steps", "online_steps"):
+            if (getattr(self, key) or 0) % self.updates_per_rollout:
+                raise ValueError(f"grpo.{key} must be a multiple of grpo.updates_per_rollout")
+        if self.online_steps and (self.mode == "online" or self.epochs is None):
+            raise ValueError(
+                "grpo.online_steps needs grpo.mode=offline and a number of grpo.epochs"
+            )
+        return self
+
+
+class Optimizer(Section):
+    weight_decay: NonNegativeFloat
+    max_grad_norm: PositiveFloat | None
+    micro_batch_size: PositiveInt
+
+
+class Checkpoint(Section):
+    metric: str
+    every_seconds: NonNegativeFloat
+
+
+class Config(Section):
+    """A recipe's config adds its own sections to these."""
+
+    task: str
+    seed: Annotated[int, Field(ge=0, lt=2**32)]
+    resume: str | None
+    init_from: str | None
+    overwrite: bool
+    cache_dir: str
+    data: Data
+    tasks: dict[str, TaskMix]
+    sampling: Sampling
+    grpo: Grpo
+    optimizer: Optimizer
+    checkpoint: Checkpoint
+    advantage: Advantage
+    clip: Annotated[Clip | Off, Field(discriminator="name")]
+    kl: Annotated[FixedKL | AdaptiveKL | Off, Field(discriminator="name")]
+    lr: Schedule
+    curriculum: Curriculum
+    trainer: Devices
+    logger: Annotated[Wandb | NoLogger, Field(discriminator="kind")]
+
+    def idle_settings(self) -> dict[str, str]:
+        """The keys and sections that can have no effect beside the other settings, and why."""
+        return {"lr.floor": "lr=constant does not decay"} if self.lr.name == "constant" else {}

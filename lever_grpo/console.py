@@ -1,0 +1,74 @@
+"""Messages and progress bars. They go to standard error, and only the first rank shows them."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+_LOG_INTERVAL = 30.0  # seconds between progress lines, where a bar can't redraw itself
+_open_bars: list[Progress] = []
+
+
+def is_first_rank() -> bool:
+    names = ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")
+    return all(os.environ.get(name, "0") == "0" for name in names)
+
+
+def say(message: str) -> None:
+    if is_first_rank():
+        _console.print(message)
+
+
+def warn(message: str) -> None:
+    if is_first_rank():
+        _console.print(f"Warning: {message}", style="yellow")
+
+
+@contextmanager
+def progress(title: str, total: int, quiet_below: int = 1) -> Iterator[Callable[..., None]]:
+    """Yield `advance(count, note="")`. A bar opened inside another is removed when it ends."""
+    if total < quiet_below:
+        yield lambda count, note="": None
+        return
+    nested = bool(_open_bars)
+    bars = _open_bars[0] if nested else _new_bars()
+    task = bars.add_task(title, total=total, note="")
+    done, shown = 0, time.monotonic()
+
+    def advance(count: int, note: str = "") -> None:
+        nonlocal done, shown
+        done += count
+        bars.update(task, completed=done, note=note)
+        if not _console.is_terminal and time.monotonic() - shown > _LOG_INTERVAL:
+            say(f"{title}: {done}/{total} {note}")
+            shown = time.monotonic()
+
+    _open_bars.append(bars)
+    if not nested:
+        bars.start()
+    try:
+        yield advance
+    finally:
+        _open_bars.pop()
+        if nested:
+            bars.remove_task(task)
+        else:
+            bars.stop()
+
+
+def _new_bars() -> Progress:
+    return Progress(
+        TextColumn("{task.description:<22}", markup=False),
+        BarColumn(bar_width=24),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(elapsed_when_finished=True),
+        TextColumn("{task.fields[note]}", markup=False),
+        console=_console,
+        refresh_per_second=2,
+        speed_estimate_period=120,
+        disable=not is_first_rank(),
+    )

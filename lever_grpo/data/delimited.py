@@ -1,0 +1,110 @@
+"""CSV and its kin, as spreadsheets save them."""
+
+import csv
+import io
+import itertools
+from collections import Counter
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from lever_grpo.data.files import read_text
+from lever_grpo.data.records import BadRows, Record, column_key
+from lever_grpo.errors import UserError
+
+_DELIMITERS = ",\t;|"
+_HEADER_WITHIN = 30  # lines
+
+
+def read_delimited(path: Path, expected: Collection[str], bad: BadRows) -> list[Record]:
+    """The header is the early line, under the delimiter, that shows most of the expected names."""
+    text = read_text(path)
+    csv.field_size_limit(max(len(text), csv.field_size_limit()))
+    delimiter, skipped = _find_header(text, expected, path.suffix.lower() == ".tsv")
+    rows = iter(_parse(path, text, delimiter, skipped))
+    _, header = next(rows)
+    _refuse_repeated_names(path, header, expected)
+    records = []
+    for number, (line, cells) in enumerate(rows, 1):
+        where = f"{path}, row {number} (line {line})"
+        if len(cells) < _width(header):
+            bad.add(f"{where}: only {len(cells)} of {_width(header)} fields; is the file cut off?")
+        elif _width(cells) > len(header):
+            bad.add(
+                f"{where}: {len(cells)} fields under {len(header)} headers; is a quote missing?"
+            )
+        else:
+            records.append(Record(where, dict(zip(header, cells, strict=False))))
+    if not text.endswith("\n") and _last_label_is_cut(records, header[-1]):
+        bad.add(f"{records.pop().where}: the file seems cut off. If it is whole, end this line.")
+    return records
+
+
+def _find_header(text: str, expected: Collection[str], tabs_first: bool) -> tuple[str, int]:
+    def merit(choice: tuple[str, int]) -> tuple[int, int, int]:
+        delimiter, index = choice
+        cells = [column_key(cell) for cell in next(csv.reader([lines[index]], delimiter=delimiter))]
+        if not any(cells):
+            return -1, 0, 0
+        return len(set(cells) & set(expected)), -index, len(cells)
+
+    lines = [line or " " for line in text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN]]
+    delimiters = "\t" * tabs_first + _DELIMITERS
+    return max(itertools.product(delimiters, range(len(lines))), key=merit)
+
+
+def _parse(path: Path, text: str, delimiter: str, skipped: int) -> list[tuple[int, list[str]]]:
+    body = text.split("\n", skipped)[-1]
+    try:
+        return list(_rows(path, body, delimiter, skipped, quoted=True))
+    except UserError:
+        # Tab-separated files often quote nothing, and then a quotation mark is just text.
+        plain = list(_rows(path, body, delimiter, skipped, quoted=False))
+        if delimiter == "\t" and len({len(cells) for _, cells in plain}) == 1:
+            return plain
+        raise
+
+
+def _rows(
+    path: Path, body: str, delimiter: str, skipped: int, quoted: bool
+) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are not blank, each with the line where it starts."""
+    reader = csv.reader(
+        io.StringIO(body),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=True,
+        strict=True,
+    )
+    line = skipped + 1
+    try:
+        for cells in reader:
+            if _width(cells):
+                yield line, cells
+            line = skipped + reader.line_num + 1
+    except csv.Error as error:
+        cut_off = "end of data" in str(error)
+        cause = "a quote is never closed; is the file cut off?" if cut_off else "a stray quote."
+        raise UserError(f"{path}, row at line {line}: {cause}") from None
+
+
+def _width(cells: list[str]) -> int:
+    """How many cells there are, without the empty ones at the end."""
+    return max((i + 1 for i, cell in enumerate(cells) if cell.strip()), default=0)
+
+
+def _refuse_repeated_names(path: Path, header: list[str], expected: Collection[str]) -> None:
+    for name, count in Counter(map(column_key, header)).items():
+        if count > 1 and name in expected:
+            raise UserError(f"{path}: the header has {count} columns named {name}.")
+
+
+def _last_label_is_cut(records: list[Record], column: str) -> bool:
+    """Whether a column of recurring labels ends in the mere beginning of one of them."""
+    if not records:
+        return False
+    *earlier, last = (record.fields.get(column, "") for record in records)
+    labels = set(earlier)
+    recurring = len(earlier) >= 4 * len(labels)
+    return (
+        recurring and bool(last) and last not in labels and any(x.startswith(last) for x in labels)
+    )

@@ -1,0 +1,111 @@
+"""Rows that hold an input and its true answers."""
+
+import json
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from lever_grpo.data.records import BadRows, Record, column_key
+from lever_grpo.data.tables import read_table
+from lever_grpo.errors import UserError
+from lever_grpo.seeds import digest
+
+MAX_FIELD = 1_000_000  # characters
+_INPUTS = ("text", "question", "prompt", "input", "sentence", "query")
+_TARGETS = ("label", "category", "answer", "answers", "target", "intent", "class")
+
+
+@dataclass(frozen=True)
+class Row:
+    input: str
+    answers: tuple[str, ...] = ()  # several when several people answered; repeats count
+    task: str = "main"
+    where: str = ""
+
+    @property
+    def answer(self) -> str:
+        """The one that a demonstration shows: the most common."""
+        return Counter(self.answers).most_common(1)[0][0]
+
+    @cached_property
+    def key(self) -> str:
+        return content_key(self.input)
+
+
+@dataclass(frozen=True)
+class Columns:
+    input: str | None = None  # None looks for the usual names
+    target: str | None = None
+    task: str | None = None
+    labelled: bool = True
+
+
+def content_key(text: str) -> str:
+    """The same for inputs that differ only in case and spacing."""
+    return digest(" ".join(text.casefold().split()))[:24]
+
+
+def read_rows(source: str, split: str, columns: Columns, bad: BadRows) -> list[Row]:
+    wanted = {"input": _names(columns.input, _INPUTS)}
+    wanted |= {"target": _names(columns.target, _TARGETS)} if columns.labelled else {}
+    wanted |= {"task": _names(columns.task, ())} if columns.task else {}
+    records = read_table(source, split, {name for names in wanted.values() for name in names}, bad)
+    found = list(dict.fromkeys(name for record in records for name in record.fields))
+    chosen = {role: _choose(source, role, names, found) for role, names in wanted.items()}
+    rows = []
+    for record in records:
+        try:
+            rows.append(_row(record, chosen))
+        except ValueError as error:
+            bad.add(f"{record.where}: {error}.")
+    bad.report()
+    if not rows:
+        raise UserError(f"{source}: none of its rows can be used.")
+    return rows
+
+
+def _names(given: str | None, usual: Sequence[str]) -> list[str]:
+    return [column_key(given)] if given else list(usual)
+
+
+def _choose(source: str, role: str, names: list[str], found: list[str]) -> str:
+    for name in names:
+        if name in map(column_key, found):
+            return name
+    raise UserError(
+        f"{source}: the header has no {role} column named {' or '.join(names)}. "
+        f"It has: {', '.join(name[:40] for name in found[:30])}. Name one with data.{role}_column=."
+    )
+
+
+def _row(record: Record, chosen: dict[str, str]) -> Row:
+    fields = {column_key(name): value for name, value in record.fields.items()}
+    values = {role: fields.get(name) for role, name in chosen.items()}
+    return Row(
+        input=_text(values["input"], chosen["input"]),
+        answers=_answers(values["target"], chosen["target"]) if "target" in chosen else (),
+        task=_text(values["task"], chosen["task"]) if "task" in chosen else "main",
+        where=record.where,
+    )
+
+
+def _answers(value: Any, column: str) -> tuple[str, ...]:
+    """One answer, a list of them, or VQA's list of {"answer": ...}. Each is put on one line."""
+    items = (value or [None]) if isinstance(value, list) else [value]
+    texts = [item.get("answer", item) if isinstance(item, dict) else item for item in items]
+    return tuple(" ".join(_text(text, column).split()) for text in texts)
+
+
+def _text(value: Any, column: str) -> str:
+    if isinstance(value, dict | list | bytes):
+        raise ValueError(f"{column} must be text, and is a {type(value).__name__}")
+    text = json.dumps(value) if isinstance(value, bool) else str(value).strip()
+    if value is None or value != value or not text:  # Parquet writes NaN for a missing number
+        raise ValueError(f"{column} is empty")
+    if len(text) > MAX_FIELD:
+        raise ValueError(f"{column} has {len(text):,} characters, and the limit is {MAX_FIELD:,}")
+    # JSON can spell half of a surrogate pair, which no tokenizer takes.
+    return unicodedata.normalize("NFC", text.encode(errors="replace").decode())

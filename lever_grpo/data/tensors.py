@@ -1,0 +1,44 @@
+"""A user's matrix of embeddings. Nothing in the file is run."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from lever_grpo.errors import UserError
+
+SUFFIXES = (".pt", ".pth", ".npy", ".safetensors")
+
+
+def read_matrix(path: Path) -> Tensor:
+    """[rows, dim] in float32."""
+    if not path.is_file():
+        raise UserError(f"{path}: there is no such file.")
+    if path.suffix not in SUFFIXES:
+        raise UserError(f"{path}: embeddings must be in one of: {', '.join(SUFFIXES)}.")
+    try:
+        value = _load(path)
+    except Exception:  # each of the three libraries has its own errors for a damaged file
+        raise UserError(
+            f"{path}: the file is empty, cut off, or holds Python objects, which are never loaded."
+        ) from None
+    if isinstance(value, dict) and len(value) == 1:
+        [value] = value.values()
+    if not isinstance(value, Tensor) or value.ndim != 2 or not value.numel():
+        found = list(value.shape) if isinstance(value, Tensor) else f"a {type(value).__name__}"
+        raise UserError(f"{path}: expected one [N, d] tensor, found {found}.")
+    matrix = value.detach().float()
+    if broken := (~matrix.isfinite().all(1)).nonzero().flatten().tolist():
+        raise UserError(f"{path}, row {broken[0]}: the embedding holds NaN or infinity.")
+    return matrix
+
+
+def _load(path: Path) -> Any:
+    if path.suffix == ".npy":
+        return torch.from_numpy(np.load(path, allow_pickle=False))
+    if path.suffix == ".safetensors":
+        return load_file(path)
+    return torch.load(path, map_location="cpu", weights_only=True)

@@ -1,0 +1,15 @@
+"""Libraries that only some runs need."""
+
+import importlib
+from types import ModuleType
+
+from lever_grpo.errors import UserError
+
+
+def require(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise UserError(
+            f"This needs {module}. In your clone of lever-grpo, run: pip install '.[{extra}]'"
+        ) from None

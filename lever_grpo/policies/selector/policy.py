@@ -1,0 +1,132 @@
+"""The selector as a policy. Its actions are ids in the bank, the most useful first."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from lever_grpo.algorithm import entropy, exact_kl
+from lever_grpo.config.selector import Selector
+from lever_grpo.groups import Sample
+from lever_grpo.policies.protocol import Policy, Scores, Stage, Weights
+from lever_grpo.policies.selector import export
+from lever_grpo.policies.selector.bank import Bank, Query
+from lever_grpo.policies.selector.network import PointerNetwork, Search
+
+_QUERIES_AT_ONCE = 256
+
+
+class SelectorPolicy(Policy[Query]):
+    sequence_ratio = "sequence_sum"
+    vectors: Tensor
+    answer_codes: Tensor
+    answer_ids: Tensor
+
+    def __init__(self, bank: Bank, settings: Selector, temperature: float = 1.0) -> None:
+        super().__init__()
+        self.bank = bank
+        self.settings = settings
+        self.temperature = temperature
+        self.max_actions = settings.shots
+        self.network = PointerNetwork(bank.features, settings.width, settings.layers)
+        self.reference: PointerNetwork | None = None
+        codes = bank.answer_codes * settings.use_answers
+        self.register_buffer("vectors", bank.vectors.contiguous(), persistent=False)
+        self.register_buffer("answer_codes", codes, persistent=False)
+        self.register_buffer("answer_ids", bank.answer_ids, persistent=False)
+
+    def sample(
+        self, examples: Sequence[Query], count: int, seeds: Sequence[int]
+    ) -> list[list[Sample]]:
+        noise = [  # [candidates, samples, picks] for each query
+            torch.from_numpy(
+                np.random.default_rng(seed).gumbel(size=(len(q.pool), count, self.max_actions))
+            )
+            for q, seed in zip(examples, seeds, strict=True)
+        ]
+        return self._pick(examples, pad_sequence(noise, batch_first=True).permute(0, 2, 3, 1))
+
+    def greedy(self, examples: Sequence[Query], shots: int | None = None) -> list[Sample]:
+        quiet = torch.zeros(1, 1, shots or self.max_actions, 1)
+        chunks = (
+            examples[i : i + _QUERIES_AT_ONCE] for i in range(0, len(examples), _QUERIES_AT_ONCE)
+        )
+        return [sample for chunk in chunks for [sample] in self._pick(chunk, quiet)]
+
+    def score(self, examples: Sequence[Query], samples: Sequence[Sequence[Sample]]) -> Scores:
+        features, pools = self._collate(examples)
+        ids = _pad_samples(samples).to(pools.device)  # [queries, samples, picks]
+        mask = ids >= 0
+        picks = (ids[..., None] == pools[:, None, None]).byte().argmax(-1)
+        rows = mask[..., 0]  # [queries, samples]: those that are not padding
+
+        def distribution(network: PointerNetwork) -> Tensor:  # [rows, picks, candidates]
+            logits = self._search(network, features, pools).logits(picks[..., :-1])
+            return (logits.where(mask[..., None], 0)[rows] / self.temperature).log_softmax(-1)
+
+        log_probs, kl = distribution(self.network), None
+        if self.reference is not None:
+            kl = exact_kl(log_probs, distribution(self.reference))
+        chosen = log_probs.gather(-1, picks[rows][..., None])[..., 0]
+        return Scores(chosen, mask[rows], entropy(log_probs), kl)
+
+    @torch.no_grad()
+    def _pick(self, examples: Sequence[Query], noise: Tensor) -> list[list[Sample]]:
+        """The best pick, again and again, after adding noise: [queries, samples, picks, pool]."""
+        features, pools = self._collate(examples)
+        search, noise = self._search(self.network, features, pools), noise.to(features)
+        picks = pools.new_zeros(len(examples), noise.shape[1], 0)
+        for turn in noise.unbind(2):
+            best = (search.logits(picks)[:, :, -1] / self.temperature + turn).argmax(-1)
+            picks = torch.cat([picks, best[..., None]], dim=2)
+        ids = pools.gather(1, picks.flatten(1)).view_as(picks)
+        return [[Sample(tuple(sample)) for sample in group] for group in ids.tolist()]
+
+    def _collate(self, examples: Sequence[Query]) -> tuple[Tensor, Tensor]:
+        features = torch.stack([query.features for query in examples])
+        pools = pad_sequence([query.pool for query in examples], batch_first=True, padding_value=-1)
+        return features.to(self.vectors.device), pools.to(self.vectors.device)
+
+    def _search(self, network: PointerNetwork, features: Tensor, pools: Tensor) -> Search:
+        parts = [self.vectors[pools], self.answer_codes[self.answer_ids[pools]]]
+        search: Search = network(features, torch.stack(parts, dim=2), pools >= 0)
+        return search
+
+    def begin_stage(self, stage: Stage) -> None:
+        for projection in self.network.backbone():
+            projection.requires_grad_(not (stage == "grpo" and self.settings.freeze_backbone))
+
+    def weights(self) -> Weights:
+        return _copy_of(self.network)
+
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        self.network.load_state_dict(weights)
+
+    def take_reference(self, weights: Mapping[str, Tensor] | None = None) -> None:
+        self.reference = copy.deepcopy(self.network).requires_grad_(False)
+        if weights is not None:
+            self.reference.load_state_dict(weights)
+
+    def reference_weights(self) -> Weights | None:
+        return None if self.reference is None else _copy_of(self.reference)
+
+    def export(self, folder: Path) -> None:
+        export.write(folder, self.weights(), self.bank)
+
+
+def _pad_samples(samples: Sequence[Sequence[Sample]]) -> Tensor:
+    count = max(map(len, samples))
+    length = max(len(sample.actions) for group in samples for sample in group)
+    ids = np.full((len(samples), count, length), -1)
+    for i, group in enumerate(samples):
+        for j, sample in enumerate(group):
+            ids[i, j, : len(sample.actions)] = sample.actions
+    return torch.from_numpy(ids)
+
+
+def _copy_of(network: PointerNetwork) -> Weights:
+    return {name: value.detach().cpu().clone() for name, value in network.state_dict().items()}

@@ -1,0 +1,51 @@
+"""Each query's candidates. Collecting, training, evaluating and predicting all get them here."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lever_grpo.config.selector import PoolKind
+from lever_grpo.policies.selector.bank import Bank
+from lever_grpo.seeds import random_for
+
+_NEAREST_SHARE = {"nearest": 1.0, "mixed": 0.75, "random": 0.0}
+_SIMILARITIES_AT_ONCE = 2**24
+
+
+class Pools:
+    def __init__(self, bank: Bank, kind: PoolKind, size: int, seed: int) -> None:
+        self.vectors = bank.vectors.contiguous()
+        self.near_count = round(size * _NEAREST_SHARE[kind])
+        self.size = size
+        self.seed = seed
+        self._copies: defaultdict[str, list[int]] = defaultdict(list)
+        for position, key in enumerate(bank.keys()):
+            self._copies[key].append(position)
+
+    def build(self, vectors: Tensor, keys: Sequence[str]) -> list[Tensor]:
+        """A pool follows from its query's content, and never holds the query or a duplicate."""
+        nearest = self.nearest(vectors, keys, self.near_count)
+        return [self._top_up(near, key) for near, key in zip(nearest, keys, strict=True)]
+
+    def nearest(self, vectors: Tensor, keys: Sequence[str], count: int) -> Iterator[list[int]]:
+        """For each query, its `count` nearest in the whole bank, the nearest of all first."""
+        chunk = max(_SIMILARITIES_AT_ONCE // len(self.vectors), 1)
+        for start in range(0, len(keys), chunk):
+            similarity = vectors[start : start + chunk] @ self.vectors.T  # [queries, bank]
+            for row, key in zip(similarity, keys[start : start + chunk], strict=True):
+                copies = self._copies.get(key, [])
+                row[copies] = -torch.inf
+                yield row.topk(min(count, len(row) - len(copies))).indices.tolist()
+
+    def random(self, key: str, count: int, besides: Sequence[int] = ()) -> list[int]:
+        """Up to `count` from the whole bank."""
+        banned = [*besides, *self._copies.get(key, [])]
+        size = min(count + len(banned), len(self.vectors))
+        drawn = random_for(self.seed, "pool", key).choice(len(self.vectors), size, replace=False)
+        return drawn[~np.isin(drawn, banned)][:count].tolist()
+
+    def _top_up(self, near: list[int], key: str) -> Tensor:
+        return torch.tensor(near + self.random(key, self.size - len(near), near), dtype=torch.long)

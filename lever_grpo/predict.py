@@ -1,0 +1,42 @@
+"""predict run=DIR input=FILE output=FILE: a finished run's selections for new rows."""
+
+from pathlib import Path
+
+from lever_grpo import console
+from lever_grpo.commands.job import Job, main
+from lever_grpo.data.files import check_output, write_json, write_jsonl
+from lever_grpo.recipes import recipe_for
+from lever_grpo.runs.folder import FORMAT_VERSION, Export
+
+_SETTINGS = (
+    *("cache_dir", "overwrite", "trainer.accelerator", "data.input_column", "data.skip_bad_rows"),
+    *(
+        "selector.shots",
+        "selector.pool",
+        "selector.pool_size",
+        "reader.instruction",
+        "reader.template",
+    ),
+)
+
+
+def run(job: Job) -> None:
+    export = Export(job.required("run", "DIR"))
+    source, output = (
+        job.required("input", "FILE"),
+        Path(job.required("output", "FILE")).expanduser(),
+    )
+    job.allow_only(_SETTINGS, "predict")
+    config = job.config(export.values | job.of_this_machine())
+    check_output(output, (".jsonl", ".json"), config.overwrite)
+
+    from lever_grpo.stages.devices import launch  # torch loads once the settings hold
+
+    trained = recipe_for(config).load(config, export.path, launch(config.trainer))
+    rows = [{"format_version": FORMAT_VERSION, **row} for row in trained.predict_file(source)]
+    (write_jsonl if output.suffix == ".jsonl" else write_json)(output, rows)
+    console.say(f"Wrote {len(rows)} rows to {output}")
+
+
+if __name__ == "__main__":
+    main("predict", run)

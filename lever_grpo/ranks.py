@@ -1,0 +1,60 @@
+"""The processes of one run. Every rank makes the same calls here, in the same order."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from lever_grpo.errors import UserError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def count() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def index() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def gather(work: Callable[[], Result]) -> list[Result]:
+    """Each rank's result, on every rank. If one rank raises, all do, and none is left waiting."""
+    if count() == 1:
+        return [work()]
+    try:
+        result, error = work(), None
+    except Exception as caught:
+        result, error = None, caught
+    # Sent as text, since an exception need not survive pickling.
+    report = None if error is None else (isinstance(error, UserError), str(error) or repr(error))
+    replies: list[Any] = [None] * count()
+    dist.all_gather_object(replies, (result, report))
+    if error is not None:
+        raise error
+    for rank, (_, report) in enumerate(replies):
+        if report is not None:
+            by_user, message = report
+            raise UserError(message) if by_user else RuntimeError(f"rank {rank} failed: {message}")
+    return [result for result, _ in replies]
+
+
+def split(work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]) -> list[Result]:
+    """Deal the items to the ranks, and give every rank all the results, in the items' order."""
+    size, mine = count(), items[index() :: count()]
+    parts = gather(lambda: work(mine) if mine else [])
+    return [parts[i % size][i // size] for i in range(len(items))]
+
+
+def on_all(work: Callable[[], Result]) -> Result:
+    """Each rank keeps its own result, but they succeed or fail together."""
+    own: list[Result] = []
+    gather(lambda: own.append(work()))
+    return own[0]
+
+
+def on_first(work: Callable[[], Result]) -> Result:
+    """Run on the first rank alone. The others wait, and get its result."""
+    results: list[Any] = gather(work if index() == 0 else lambda: None)
+    return results[0]

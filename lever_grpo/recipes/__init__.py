@@ -1,0 +1,39 @@
+"""From a checked config to the objects that a command works with. `task` chooses the recipe."""
+
+import importlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, cast
+
+from lever_grpo.config.schema import Config
+
+if TYPE_CHECKING:
+    import torch
+
+    from lever_grpo.policies.protocol import Policy
+    from lever_grpo.stages.module import StageModule
+    from lever_grpo.tasks.protocol import Task
+
+
+class Trained(Protocol):
+    def predict_file(self, source: str) -> list[dict[str, Any]]: ...
+
+
+class Recipe(Protocol):
+    """A module of this package."""
+
+    def build(self, config: Any, device: "torch.device") -> "tuple[Policy[Any], Task[Any]]": ...
+
+    def pretraining(
+        self, config: Any, policy: "Policy[Any]", task: "Task[Any]"
+    ) -> "StageModule | None": ...
+
+    def reopen(
+        self, config: Any, export: Path, device: "torch.device"
+    ) -> "tuple[Policy[Any], Task[Any]]":
+        """The trained policy, and a task that holds the test data."""
+
+    def load(self, config: Any, export: Path, device: "torch.device") -> Trained: ...
+
+
+def recipe_for(config: Config) -> Recipe:
+    return cast(Recipe, importlib.import_module(f"{__name__}.{config.task}"))

@@ -1,0 +1,104 @@
+"""Putting a selector together with its data, its reader and its reward."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lever_grpo.config.functions import bind
+from lever_grpo.config.selector import SelectorConfig
+from lever_grpo.data.splits import Splits, fingerprint
+from lever_grpo.data.tensors import read_matrix
+from lever_grpo.errors import UserError
+from lever_grpo.policies.protocol import Policy
+from lever_grpo.policies.selector import export as files
+from lever_grpo.policies.selector.bank import Bank, Query, bank_of_embeddings, bank_of_rows
+from lever_grpo.policies.selector.encoder import TextEncoder
+from lever_grpo.policies.selector.policy import SelectorPolicy
+from lever_grpo.runs.folder import Export
+from lever_grpo.stages.module import StageModule
+from lever_grpo.stages.pretrain import PretrainModule
+from lever_grpo.tasks.protocol import Task
+from lever_grpo.tasks.selection.reader_task import ReaderTask
+from lever_grpo.tasks.selection.rewards import REWARDS, Reward
+from lever_grpo.tasks.selection.sources import Sources
+from lever_grpo.tasks.selection.stored_task import StoredTask
+from lever_grpo.tasks.selection.trained import TrainedSelector
+
+
+def build(config: SelectorConfig, device: torch.device) -> tuple[SelectorPolicy, Task[Query]]:
+    start = Export(config.init_from) if config.init_from else None
+    task = _stored_task(config) if config.data.embeddings else reader_task(config, device)
+    policy = _policy(config, task.bank, start.path if start else None)
+    return policy.to(device), task
+
+
+def pretraining(config: SelectorConfig, policy: Policy[Any], task: Task[Any]) -> StageModule | None:
+    return PretrainModule(policy, task, config, config.rce) if config.rce.epochs else None
+
+
+def reader_task(config: SelectorConfig, device: torch.device) -> ReaderTask:
+    sources = Sources(config, _reward(config), device)
+    splits = sources.splits()
+    reader, encoder = sources.reader(splits.train), _encoder(config, device)
+    bank = bank_of_rows(splits.train, encoder)
+    return ReaderTask(config, splits, bank, encoder, reader, sources.reward)
+
+
+def reopen(
+    config: SelectorConfig, export: Path, device: torch.device
+) -> tuple[SelectorPolicy, Task[Query]]:
+    bank = files.read_bank(export, has_text=not config.data.embeddings)
+    policy = _policy(config, bank, export).to(device)
+    if bank.rows is None:
+        return policy, StoredTask(config, bank, _reward(config))
+    sources = Sources(config, _reward(config), device)
+    if config.data.test:
+        test = sources.test_rows()
+    else:
+        splits = sources.splits()
+        if fingerprint(splits.train) != fingerprint(bank.rows):
+            raise UserError(
+                f"The run's test rows can't be split off {config.data.train} again: the file or "
+                "data.max_test has changed. Name a file with data.test=."
+            )
+        test = splits.test
+    reader, encoder = sources.reader(bank.rows), _encoder(config, device)
+    return policy, ReaderTask(config, Splits([], [], test), bank, encoder, reader, sources.reward)
+
+
+def load(config: SelectorConfig, export: Path, device: torch.device) -> TrainedSelector:
+    bank = files.read_bank(export, has_text=not config.data.embeddings)
+    return TrainedSelector(
+        config, _policy(config, bank, export).to(device), _encoder(config, device)
+    )
+
+
+def _stored_task(config: SelectorConfig) -> StoredTask:
+    reward = _reward(config)
+    return StoredTask(
+        config, bank_of_embeddings(read_matrix(Path(str(config.data.embeddings)))), reward
+    )
+
+
+def _policy(config: SelectorConfig, bank: Bank, export: Path | None) -> SelectorPolicy:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(config.seed)
+        policy = SelectorPolicy(bank, config.selector, config.sampling.temperature)
+    if export is not None:
+        try:
+            policy.load_weights(files.read_weights(export))
+        except RuntimeError:
+            raise UserError(
+                f"The weights in {export} don't fit: selector.width, selector.layers and the size "
+                "of the embeddings must be as they were in that run."
+            ) from None
+    return policy.eval()
+
+
+def _encoder(config: SelectorConfig, device: torch.device) -> TextEncoder:
+    return TextEncoder(config.selector.encoder, config.cache_dir, device)
+
+
+def _reward(config: SelectorConfig) -> Reward:
+    return bind("reward", config.reward.name, REWARDS, config.reward.arguments())

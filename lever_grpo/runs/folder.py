@@ -1,0 +1,125 @@
+"""The run folder: what is in it, and the rule that results are never replaced unasked."""
+
+import shutil
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lever_grpo.config.parse import with_defaults
+from lever_grpo.config.schema import Config
+from lever_grpo.data import files
+from lever_grpo.errors import UserError
+from lever_grpo.groups import Prediction
+
+FORMAT_VERSION = 1
+_RESULTS = ("metrics.jsonl", "predictions", "checkpoints", "export")
+_CONTENTS = (*_RESULTS, "summary.json", "config.yaml")
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser().resolve()
+        self.metrics = self.path / "metrics.jsonl"
+        self.export = self.path / "export"
+
+    def has_results(self) -> bool:
+        return any((self.path / name).exists() for name in _RESULTS)
+
+    def check_free(self, overwrite: bool) -> None:
+        if overwrite:
+            return
+        if self.has_results():
+            raise UserError(
+                f"{self.path} holds an earlier run's results. Choose another hydra.run.dir, "
+                f"continue it with resume={self.path}, or replace it with overwrite=true."
+            )
+        for file in (self.path / "config.yaml", self.path / "summary.json"):
+            if file.exists() and "format_version" not in file.read_text(errors="replace")[:40]:
+                raise UserError(f"{file} is not ours to replace. Choose another hydra.run.dir.")
+
+    def clear(self) -> None:
+        for name in _CONTENTS:
+            files.remove(self.path / name)
+
+    def copy_from(self, other: "RunFolder") -> None:
+        for name in _CONTENTS:
+            source = other.path / name
+            if source.exists():
+                (shutil.copytree if source.is_dir() else shutil.copy)(source, self.path / name)
+
+    def write_record(self, config: Config, fingerprint: str, experiment: str | None) -> str:
+        """Write config.yaml. Returns the run's id, which a resumed run keeps."""
+        exists = (self.path / "config.yaml").exists()
+        run_id: str = self.record()["id"] if exists else uuid.uuid4().hex[:12]
+        record = {"id": run_id, "experiment": experiment, "data_fingerprint": fingerprint}
+        _write_yaml(self.path / "config.yaml", record | {"config": plain(config)})
+        return run_id
+
+    def record(self) -> dict[str, Any]:
+        if not (self.path / "config.yaml").is_file():
+            raise UserError(f"{self.path} is not a run folder: it has no config.yaml.")
+        return _read_yaml(self.path / "config.yaml")
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        files.write_json(self.path / "summary.json", {"format_version": FORMAT_VERSION, **summary})
+
+    def write_predictions(self, entry: str, split: str, predictions: Sequence[Prediction]) -> None:
+        rows = ({"format_version": FORMAT_VERSION, **asdict(one)} for one in predictions)
+        files.write_jsonl(self.path / "predictions" / f"{entry}.{split}.jsonl", rows)
+
+    def read_predictions(self, entry: str, split: str) -> list[Prediction]:
+        path = self.path / "predictions" / f"{entry}.{split}.jsonl"
+        rows = files.read_jsonl(path)
+        files.check_version(rows[0], FORMAT_VERSION, path)
+        return [
+            Prediction(**{k: v for k, v in row.items() if k != "format_version"}) for row in rows
+        ]
+
+    def write_export(self, write: Callable[[Path], None], config: Config, stage: str) -> None:
+        """The export holds the settings that it needs, so it can be moved on its own."""
+        with files.replacing(self.export) as draft:
+            draft.mkdir()
+            write(draft)
+            _write_yaml(draft / "lever_grpo.yaml", {"stage": stage, "config": plain(config)})
+
+    def checkpoint(self, stage: str) -> Path:
+        return self.path / "checkpoints" / f"{stage}.pt"
+
+
+class Export:
+    """A finished run's export, given the run's folder or the export's own."""
+
+    def __init__(self, path: str | Path) -> None:
+        root = Path(path).expanduser().resolve()
+        self.path = root / "export" if (root / "export").is_dir() else root
+        if not (self.path / "lever_grpo.yaml").is_file():
+            unfinished = (root / "config.yaml").is_file()
+            hint = f"Finish it with resume={root}." if unfinished else "Give a run's folder."
+            raise UserError(f"{root} holds no finished run. {hint}")
+        stored = _read_yaml(self.path / "lever_grpo.yaml")
+        self.stage: str = stored["stage"]
+        self.values = with_defaults(stored["config"])
+
+
+def plain(config: Config) -> dict[str, Any]:
+    return config.model_dump(mode="json", exclude_unset=True)
+
+
+def _write_yaml(path: Path, values: dict[str, Any]) -> None:
+    document = {"format_version": FORMAT_VERSION, **values}
+    files.write_text(path, yaml.safe_dump(document, sort_keys=False, allow_unicode=True))
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        values = yaml.safe_load(files.read_text(path))
+    except yaml.YAMLError:
+        values = None
+    if not isinstance(values, dict) or not {"format_version", "config"} <= set(values):
+        raise UserError(f"{path} is damaged, or was not written by lever-grpo.")
+    files.check_version(values, FORMAT_VERSION, path)
+    return values

@@ -1,0 +1,54 @@
+"""Where a run's numbers go as it runs: metrics.jsonl and W&B."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lever_grpo import ranks
+from lever_grpo.config.schema import Config, Wandb
+from lever_grpo.data.files import write_text
+from lever_grpo.groups import Prediction
+from lever_grpo.runs.folder import FORMAT_VERSION, RunFolder
+from lever_grpo.runs.tracking import Tracker
+
+
+class Journal:
+    """Only the first rank writes. `step` counts optimiser steps across both stages, from 1."""
+
+    def __init__(self, folder: RunFolder, config: Config, run_id: str) -> None:
+        self.path = folder.metrics
+        self.writes = ranks.index() == 0
+        self.tracker = None
+        if self.writes and isinstance(config.logger, Wandb):
+            self.tracker = Tracker(config.logger, config, folder.path, run_id)
+
+    def rewind(self, step: int) -> None:
+        """Forget the steps after a checkpoint, since they are about to be made again."""
+        if self.writes and self.path.exists():
+            whole_lines = self.path.read_text().split("\n")[:-1]
+            kept = [line + "\n" for line in whole_lines if json.loads(line)["step"] <= step]
+            write_text(self.path, "".join(kept))
+
+    def log_step(self, stage: str, step: int, metrics: Mapping[str, Any]) -> None:
+        if not self.writes:
+            return
+        finite = {
+            k: v if v is None or math.isfinite(v) else None for k, v in sorted(metrics.items())
+        }
+        line = {"format_version": FORMAT_VERSION, "stage": stage, "step": step, **finite}
+        with self.path.open("a") as file:
+            file.write(json.dumps(line) + "\n")
+        if self.tracker:
+            self.tracker.log({"stage": stage, **metrics}, step)
+
+    def log_evaluation(
+        self, name: str, step: int, metrics: Mapping[str, float], rows: Sequence[Prediction]
+    ) -> None:
+        if self.tracker:
+            self.tracker.log({f"{name}/{key}": value for key, value in metrics.items()}, step)
+            self.tracker.log_examples(f"{name}/samples", rows, step)
+
+    def close(self, summary: Mapping[str, Any]) -> None:
+        if self.tracker:
+            self.tracker.finish(summary)

@@ -1,0 +1,59 @@
+"""Means over held-out examples, and how far they can be trusted."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+from scipy import stats
+
+from lever_grpo.groups import Prediction
+
+
+@dataclass(frozen=True)
+class Estimate:
+    mean: float
+    low: float  # a 95% interval
+    high: float
+
+
+def summarise(predictions: Sequence[Prediction]) -> dict[str, float]:
+    """Each score's mean over the scored examples and, with several tasks, over each task's."""
+    metrics = _means(predictions)
+    tasks = sorted({one.task for one in predictions})
+    for task in tasks if len(tasks) > 1 else ():
+        own = _means([one for one in predictions if one.task == task])
+        metrics |= {f"task/{task}/{name}": value for name, value in own.items()}
+    return metrics
+
+
+def _means(predictions: Sequence[Prediction]) -> dict[str, float]:
+    names = dict.fromkeys(name for one in predictions for name in one.scores)
+    return {
+        **{name: fmean(scores_of(predictions, name).values()) for name in names},
+        "examples": len(predictions),
+        "unscored": fmean(not one.scores for one in predictions),
+    }
+
+
+def scores_of(predictions: Sequence[Prediction], name: str) -> dict[int, float]:
+    return {one.id: one.scores[name] for one in predictions if name in one.scores}
+
+
+def estimate(values: Sequence[float]) -> Estimate:
+    """Wilson's interval for values of 0 and 1, which stays honest near the ends; else Student's."""
+    if set(values) <= {0.0, 1.0}:
+        low, high = stats.binomtest(round(sum(values)), len(values)).proportion_ci(method="wilson")
+        return Estimate(fmean(values), float(low), float(high))
+    return _student(values)
+
+
+def paired_gain(after: dict[int, float], before: dict[int, float]) -> Estimate:
+    """The mean difference on the examples that both scored."""
+    return _student([after[i] - before[i] for i in after if i in before])
+
+
+def _student(values: Sequence[float]) -> Estimate:
+    mean, count = fmean(values), len(values)
+    margin = stats.t.ppf(0.975, count - 1) * stats.sem(values) if count > 1 else np.inf
+    return Estimate(mean, float(mean - margin), float(mean + margin))

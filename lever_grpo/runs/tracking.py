@@ -1,0 +1,74 @@
+"""One W&B run for both stages, through Lightning's logger. It never waits for a login."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from pytorch_lightning.loggers import WandbLogger
+
+from lever_grpo import console
+from lever_grpo.config.keys import flatten
+from lever_grpo.config.schema import Config, Wandb
+from lever_grpo.errors import UserError
+from lever_grpo.groups import Prediction
+from lever_grpo.runs.folder import plain
+
+
+class Tracker:
+    def __init__(self, settings: Wandb, config: Config, folder: Path, run_id: str) -> None:
+        import wandb  # slow, and not needed with logger=none
+
+        self.examples = settings.examples
+        mode = _mode(settings)
+        try:
+            self.run = wandb.init(
+                dir=folder,
+                id=run_id,
+                mode=mode,
+                resume="allow" if mode == "online" else None,
+                config=plain(config),
+                settings=wandb.Settings(silent=mode != "online", console="off"),
+                **settings.model_dump(include={"project", "entity", "name", "group", "tags"}),
+            )
+        except wandb.Error as error:
+            raise UserError(f"W&B did not start: {error} Try logger.offline=true.") from None
+        self.run.define_metric("*", step_metric="trainer/global_step")
+        self.logger = WandbLogger(experiment=self.run)
+        if mode == "offline":
+            where = Path(self.run.dir).parent
+            console.say(f"W&B is offline. To upload later: wandb login, then wandb sync {where}")
+
+    def log(self, metrics: Mapping[str, Any], step: int) -> None:
+        self.logger.log_metrics({k: v for k, v in metrics.items() if v is not None}, step)
+
+    def log_examples(self, name: str, predictions: Sequence[Prediction], step: int) -> None:
+        rows = [
+            {key: _cell(value) for key, value in one.details.items()} | one.scores
+            for one in predictions[: self.examples]
+        ]
+        if rows:
+            columns = list(dict.fromkeys(key for row in rows for key in row))
+            data = [[row.get(column) for column in columns] for row in rows]
+            self.logger.log_table(name, columns=columns, data=data, step=step)
+
+    def finish(self, summary: Mapping[str, Any]) -> None:
+        self.run.summary.update(flatten({key: summary[key] for key in ("status", "eval", "val")}))
+        self.run.finish(exit_code=int(summary["status"] != "finished"))
+
+
+def _mode(settings: Wandb) -> Literal["online", "offline", "disabled"]:
+    import wandb
+
+    asked = os.environ.get("WANDB_MODE")
+    if asked == "disabled":
+        return "disabled"
+    if settings.offline or asked in ("offline", "dryrun"):
+        return "offline"
+    # With no prompt and no verifying, this only looks for a key, and contacts nothing.
+    return "online" if wandb.login(prompt=False, verify=False) else "offline"
+
+
+def _cell(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

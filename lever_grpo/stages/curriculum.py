@@ -1,0 +1,19 @@
+"""Which examples an epoch may use."""
+
+import math
+
+import numpy as np
+
+from lever_grpo.config.schema import Curriculum, EasyToHard, PositiveFirst
+
+
+def admitted(curriculum: Curriculum, success: np.ndarray, epoch: int) -> np.ndarray:
+    """Positions in `success`, which holds each example's share of correct samples. Never none."""
+    match curriculum:
+        case PositiveFirst() if epoch < curriculum.epochs and success.any():
+            return np.flatnonzero(success)
+        case EasyToHard() if epoch < curriculum.epochs:
+            start = curriculum.start_share
+            share = start + (1 - start) * epoch / curriculum.epochs
+            return np.argsort(-success, kind="stable")[: math.ceil(share * len(success))]
+    return np.arange(len(success))

@@ -1,0 +1,37 @@
+"""How one optimiser step is divided among ranks and forward passes."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lever_grpo.groups import Example, Group, Sample
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    examples: list[Example]
+    samples: list[list[Sample]]  # for each example, all of its group or a part
+    rows: list[int]  # each sample's place among all samples of the step
+    counts: bool = True  # False: it runs only to keep this rank in step with the others
+
+
+def micro_batches(groups: Sequence[Group], size: int, rank: int, ranks: int) -> list[MicroBatch]:
+    """This rank's passes, of `size` samples at most. Every rank gets the same number of them."""
+    row = itertools.count()
+    numbered = [[(group, sample, next(row)) for sample in group.samples] for group in groups]
+    shares = [list(itertools.chain(*numbered[r::ranks])) for r in range(ranks)]
+    longest = max(shares, key=len)
+    return [
+        _pack(shares[rank][start : start + size] or longest[:1], counts=start < len(shares[rank]))
+        for start in range(0, len(longest), size)
+    ]
+
+
+def _pack(entries: list[tuple[Group, Sample, int]], counts: bool) -> MicroBatch:
+    runs = [list(run) for _, run in itertools.groupby(entries, key=lambda entry: id(entry[0]))]
+    return MicroBatch(
+        examples=[run[0][0].example for run in runs],
+        samples=[[sample for _, sample, _ in run] for run in runs],
+        rows=[row for _, _, row in entries],
+        counts=counts,
+    )

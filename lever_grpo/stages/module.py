@@ -1,0 +1,147 @@
+"""What the two LightningModules share: a plan of batches, and one optimiser step over groups."""
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from pytorch_lightning import LightningModule
+from pytorch_lightning.strategies import ParallelStrategy
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from lever_grpo import ranks
+from lever_grpo.config.schema import Config, TaskMix
+from lever_grpo.groups import Group
+from lever_grpo.policies.protocol import Policy, Scores, Stage
+from lever_grpo.stages.micro_batches import micro_batches
+from lever_grpo.stages.plan import Batch
+
+Metrics = dict[str, float | None]
+# From a micro-batch's scores and rows to its part of the step's loss, and its parts of some sums.
+LossPart = Callable[[Scores, list[int]], tuple[Tensor, dict[str, Tensor]]]
+
+
+class StageModule(LightningModule):
+    """`training_step` returns {"steps": [...]}: the metrics of each optimiser step it made."""
+
+    stage: ClassVar[Stage]
+    headline: ClassVar[tuple[str, ...]]  # the metrics beside the progress bar
+    title: str
+    eval_every: int
+    plan: list[Batch]
+    total_steps: int
+
+    def __init__(self, policy: Policy[Any], config: Config) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        self.policy = policy
+        self.config = config
+        self.cursor = 0  # batches done
+        self.steps_done = 0
+        self._optimizer_state: dict[str, Any] | None = None
+        self._seconds: Counter[str] = Counter()
+
+    def prepare(self, saved: Mapping[str, Any] | None) -> None:
+        """Get ready to run, afresh or from what `snapshot` gave. Subclasses add the plan."""
+        self.policy.begin_stage(self.stage)
+        self.eval()  # dropout would put noise into the ratio and the KL
+        if saved is not None:
+            self.policy.load_weights(saved["weights"])
+            self.cursor, self.steps_done = saved["cursor"], saved["steps_done"]
+            self._optimizer_state = saved["optimizer"]
+
+    @property
+    def finished(self) -> bool:
+        return self.cursor >= len(self.plan)
+
+    def snapshot(self) -> dict[str, Any]:
+        return {
+            "weights": self.policy.weights(),
+            "optimizer": self.trainer.optimizers[0].state_dict(),
+            "cursor": self.cursor,
+            "steps_done": self.steps_done,
+        }
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        decay = self.config.optimizer.weight_decay
+        optimizer = torch.optim.AdamW(self._trained(), weight_decay=decay, fused=True)
+        if self._optimizer_state is not None:
+            optimizer.load_state_dict(self._optimizer_state)
+        return optimizer
+
+    def train_dataloader(self) -> DataLoader[int]:
+        remaining: Any = range(self.cursor, len(self.plan))
+        return DataLoader(remaining, batch_size=None)
+
+    def on_train_batch_start(self, batch: int, batch_idx: int) -> None:
+        self.cursor = batch + 1
+        self._seconds.clear()
+        self._step_began = time.perf_counter()
+
+    def update(self, groups: Sequence[Group], loss_part: LossPart, lr: float) -> Metrics:
+        """One optimiser step on these groups, which every rank holds in full."""
+        sums: dict[str, Any] = {}
+        size = self.config.optimizer.micro_batch_size
+        parts = micro_batches(groups, size, ranks.index(), ranks.count())
+        with self.timed("update"):
+            for part in parts:
+                with self._gradient_sync(part is parts[-1]):
+                    loss, terms = loss_part(
+                        self.policy.score(part.examples, part.samples), part.rows
+                    )
+                    # The strategy averages over ranks, and the parts are meant to add up.
+                    self.manual_backward(loss * (ranks.count() * part.counts))
+                for name, term in terms.items() if part.counts else ():
+                    sums[name] = sums.get(name, 0) + term.detach()
+            grad_norm = self._apply_gradients(lr)
+            totals: Counter[str] = Counter()
+            for share in ranks.gather(lambda: {name: float(sums[name]) for name in sums}):
+                totals.update(share)
+        self.steps_done += 1
+        return {**totals, "grad_norm": grad_norm, "lr": lr, **self._take_times()}
+
+    def task_weights(self, groups: Sequence[Group]) -> Tensor:
+        """[rows]: the weight of each sample's task."""
+        weights = [self.config.tasks.get(group.example.task, _EVEN).weight for group in groups]
+        return torch.tensor(
+            [w for w, group in zip(weights, groups, strict=True) for _ in group.samples]
+        )
+
+    @contextlib.contextmanager
+    def timed(self, phase: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._seconds[f"time/{phase}"] += time.perf_counter() - began  # type: ignore[assignment]
+
+    def _take_times(self) -> Metrics:
+        now = time.perf_counter()
+        times: Metrics = {**self._seconds, "time/step": now - self._step_began}
+        self._seconds.clear()
+        self._step_began = now
+        return times
+
+    def _apply_gradients(self, lr: float) -> float:
+        optimizer: Any = self.optimizers()
+        limit = self.config.optimizer.max_grad_norm or torch.inf
+        norm = torch.nn.utils.clip_grad_norm_(self._trained(), limit)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        if norm.isfinite():  # one such step would ruin the weights and Adam's moments for good
+            optimizer.step()
+        optimizer.zero_grad()
+        return float(norm)
+
+    def _gradient_sync(self, wanted: bool) -> contextlib.AbstractContextManager[Any]:
+        strategy = self.trainer.strategy
+        if not isinstance(strategy, ParallelStrategy):
+            return contextlib.nullcontext()
+        return contextlib.nullcontext() if wanted else strategy.block_backward_sync()
+
+    def _trained(self) -> list[Tensor]:
+        return [weight for weight in self.policy.parameters() if weight.requires_grad]
+
+
+_EVEN = TaskMix()

@@ -1,0 +1,63 @@
+"""The stage before GRPO: reward-weighted cross-entropy on stored groups."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lever_grpo import console
+from lever_grpo.algorithm import rce_loss, rce_temperature, rce_weights
+from lever_grpo.config.schema import Config
+from lever_grpo.config.selector import Rce
+from lever_grpo.policies.protocol import Policy, Scores
+from lever_grpo.stages.metrics import group_metrics
+from lever_grpo.stages.module import StageModule
+from lever_grpo.stages.plan import batches
+from lever_grpo.tasks.protocol import Task
+
+
+class PretrainModule(StageModule):
+    stage = "pretrain"
+    headline = ("loss",)
+    title = "RCE"
+
+    def __init__(self, policy: Policy[Any], task: Task[Any], config: Config, settings: Rce) -> None:
+        super().__init__(policy, config)
+        self.task = task
+        self.settings = settings
+        self.eval_every = settings.eval_every
+
+    def prepare(self, saved: Mapping[str, Any] | None) -> None:
+        super().prepare(saved)
+        stored = [group.scored() for group in self.task.stored_groups()]
+        skip_failed = self.settings.skip_failed_groups
+        self.groups = [
+            group for group in stored if (group.success if skip_failed else group.samples)
+        ]
+        self.plan = []
+        if self.groups:
+            self.plan += batches(
+                [group.example for group in self.groups],
+                self.settings.prompts_per_step,
+                seed=(self.config.seed, self.stage),
+                mix=self.config.tasks,
+                epochs=self.settings.epochs,
+            )
+        else:
+            console.warn(f"None of the {len(stored)} groups has a correct sample for {self.title}.")
+        self.total_steps = len(self.plan)
+
+    def training_step(self, index: int) -> dict[str, Any]:
+        batch, settings = self.plan[index], self.settings
+        groups = [self.groups[position] for position in batch.positions]
+        tau = rce_temperature(index, self.total_steps, settings.temp_start, settings.temp_end)
+        weights = torch.cat([rce_weights(group.rewards, tau) for group in groups])  # [rows]
+        weights = (weights * self.task_weights(groups) / len(groups)).to(self.device)
+
+        def loss_part(scores: Scores, rows: list[int]) -> tuple[Tensor, dict[str, Tensor]]:
+            loss = rce_loss(scores.log_probs, scores.mask, weights[rows])
+            return loss, {"loss": loss}
+
+        metrics = group_metrics(groups) | {"epoch": batch.epoch, "temperature": tau, "kl": None}
+        return {"steps": [metrics | self.update(groups, loss_part, settings.lr)]}

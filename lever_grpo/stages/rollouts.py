@@ -1,0 +1,94 @@
+"""Where a GRPO step's groups come from: fresh samples that the task judges, or stored groups."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import Any
+
+from lever_grpo import console, ranks
+from lever_grpo.algorithm import is_live
+from lever_grpo.config.schema import Config
+from lever_grpo.groups import Example, Group, Outcome, Sample
+from lever_grpo.policies.protocol import Policy
+from lever_grpo.seeds import derive_seed, random_for
+from lever_grpo.stages.plan import Batch
+from lever_grpo.tasks.protocol import Task
+
+Timer = Callable[[str], AbstractContextManager[None]]
+
+
+class Rollouts:
+    """Ranks share the sampling and judging, and each ends up with every group.
+
+    So advantages, denominators and the choice of what to resample are the same on all of them.
+    """
+
+    def __init__(self, policy: Policy[Any], task: Task[Any], config: Config, timed: Timer) -> None:
+        self.policy = policy
+        self.task = task
+        self.seed = config.seed
+        self.settings = config.grpo
+        self.timed = timed
+
+    @cached_property
+    def stored(self) -> list[Group]:
+        return self.task.stored_groups()
+
+    def for_batch(self, batch: Batch, index: int) -> tuple[list[Group], int]:
+        """The batch's groups, and how many tied ones were replaced to get them."""
+        used = set(batch.positions.tolist())
+        groups = self._fetch(batch.positions.tolist(), batch.online, (index, 0))
+        replaced = 0
+        for attempt in range(1, self.settings.resample_rounds + 1):
+            fresh = self._replacements(groups, batch, used, (index, attempt))
+            if not fresh:
+                break
+            new = self._fetch(list(fresh.values()), batch.online, (index, attempt))
+            for slot, group in zip(fresh, new, strict=True):
+                groups[slot] = group
+            replaced += len(fresh)
+        return groups, replaced
+
+    def success_rates(self) -> list[float]:
+        """Each training example's share of correct samples under the present policy."""
+        examples, size = self.task.train, self.settings.prompts_per_step
+        rates: list[float] = []
+        with console.progress("Measuring difficulty", len(examples)) as advance:
+            for start in range(0, len(examples), size):
+                groups = self.sample(examples[start : start + size], ("difficulty", start))
+                rates += [group.success for group in groups]
+                advance(len(groups))
+        return rates
+
+    def sample(self, examples: Sequence[Example], occasion: object) -> list[Group]:
+        def play(slots: Sequence[int]) -> list[tuple[list[Sample], list[Outcome]]]:
+            mine = [examples[slot] for slot in slots]
+            seeds = [derive_seed(self.seed, "sample", occasion, slot) for slot in slots]
+            with self.timed("sample"):
+                samples = self.policy.sample(mine, self.settings.full_group_size, seeds)
+            with self.timed("reward"):
+                return list(zip(samples, self.task.judge(mine, samples), strict=True))
+
+        played = ranks.split(play, range(len(examples)))
+        return [Group(example, *result) for example, result in zip(examples, played, strict=True)]
+
+    def _fetch(self, positions: list[int], online: bool, occasion: object) -> list[Group]:
+        if online:
+            return self.sample([self.task.train[position] for position in positions], occasion)
+        return [self.stored[position] for position in positions]
+
+    def _replacements(
+        self, groups: list[Group], batch: Batch, used: set[int], occasion: object
+    ) -> dict[int, int]:
+        """For each tied group's slot, an example of the same task that the step has not seen."""
+        rng = random_for(self.seed, "resample", occasion)
+        fresh = {}
+        for slot, group in enumerate(groups):
+            if is_live(group.rewards):
+                continue
+            own = batch.admitted[group.example.task]
+            drawn = rng.choice(own, size=min(len(own), len(used) + 1), replace=False).tolist()
+            if unused := [position for position in drawn if position not in used]:
+                fresh[slot] = unused[0]
+                used.add(unused[0])
+        return fresh

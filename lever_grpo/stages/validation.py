@@ -1,0 +1,83 @@
+"""Evaluating a policy, and keeping the weights that validation prefers."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+from lever_grpo import ranks
+from lever_grpo.errors import UserError
+from lever_grpo.groups import Prediction
+from lever_grpo.policies.protocol import Policy, Weights
+from lever_grpo.runs.statistics import summarise
+from lever_grpo.tasks.protocol import Predictor, Task
+
+Report = Callable[[int, dict[str, float], list[Prediction]], None]
+
+
+def predict(predictor: Predictor[Any], examples: Sequence[Any]) -> list[Prediction]:
+    """Each example is evaluated once, on one rank."""
+    predictions = ranks.split(predictor, examples)
+    if not any(one.scores for one in predictions):
+        raise UserError(f"None of the {len(predictions)} held-out examples could be scored.")
+    return predictions
+
+
+def score(predictions: Sequence[Prediction], metric: str) -> float:
+    metrics = summarise(predictions)
+    if metric not in metrics:
+        raise UserError(f"checkpoint.metric={metric} is not one of: {', '.join(metrics)}.")
+    return metrics[metric]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    step: int
+    weights: Weights
+    predictions: list[Prediction]
+
+
+class Keeper:
+    """Holds a stage's best weights so far. Those it started from compete too."""
+
+    def __init__(
+        self,
+        policy: Policy[Any],
+        task: Task[Any],
+        metric: str,
+        start: list[Prediction],
+        report: Report,
+    ) -> None:
+        self.policy = policy
+        self.task = task
+        self.metric = metric
+        self.report = report
+        self.start = self.best = self.latest = Candidate(0, policy.weights(), start)
+
+    def validate(self, step: int) -> None:
+        if step == self.latest.step:
+            return
+        predictions = predict(partial(self.task.evaluate, self.policy), self.task.val)
+        self.latest = Candidate(step, self.policy.weights(), predictions)
+        self.report(step, summarise(predictions) | self.change(self.latest), predictions)
+        if score(predictions, self.metric) >= score(self.best.predictions, self.metric):
+            self.best = self.latest
+
+    def change(self, now: Candidate) -> dict[str, float]:
+        """How far the weights and the greedy outputs are from the stage's start."""
+        gaps = (now.weights[k].float() - v.float() for k, v in self.start.weights.items())
+        pairs = zip(now.predictions, self.start.predictions, strict=True)
+        return {
+            "weights_moved": math.hypot(*(float(gap.norm()) for gap in gaps)),
+            "outputs_changed": fmean(new.actions != old.actions for new, old in pairs),
+        }
+
+    def snapshot(self) -> dict[str, Any]:
+        rows = [asdict(one) for one in self.best.predictions]
+        return {"step": self.best.step, "weights": self.best.weights, "predictions": rows}
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        predictions = [Prediction(**row) for row in saved["predictions"]]
+        self.best = self.latest = Candidate(saved["step"], saved["weights"], predictions)

@@ -1,0 +1,85 @@
+"""Comparing the reader's answer with the true ones."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from difflib import SequenceMatcher
+from statistics import fmean
+
+_NUMBERS = dict(
+    zip(
+        [
+            "none",
+            "zero",
+            "one",
+            "two",
+            "three",
+            "four",
+            "five",
+            "six",
+            "seven",
+            "eight",
+            "nine",
+            "ten",
+        ],
+        map(str, [0, *range(11)]),
+        strict=True,
+    )
+)
+_VQA_PUNCTUATION = ';/[]"{}()=+\\_-><@`,?!'
+# The official VQA evaluation restores one missing apostrophe in these words.
+_CONTRACTIONS = """
+    ain't aren't can't could've couldn't couldn't've didn't doesn't don't hadn't hadn't've hasn't
+    haven't he'd he'd've he's how'd how'll how's isn't it'd it'd've it'll ma'am mightn't mightn't've
+    might've mustn't must've needn't not've o'clock oughtn't 'ow's'at shan't she'd've should've
+    shouldn't shouldn't've somebody'd somebody'd've somebody'll somebody's someone'd someone'd've
+    someone'll someone's something'd something'd've something'll that's there'd there'd've there're
+    there's they'd they'd've they'll they're they've 'twas wasn't we'd've we've weren't what'll
+    what're what's what've when's where'd where's where've who'd who'd've who'll who's who've why'll
+    why're why's won't would've wouldn't wouldn't've y'all y'all'll y'all'd've you'd you'd've you'll
+    you're you've
+"""
+_RESTORED = {
+    word[:i] + word[i + 1 :]: word
+    for word in _CONTRACTIONS.split()
+    for i, letter in enumerate(word)
+    if letter == "'"
+}
+
+
+def accuracy(output: str, answers: Sequence[str]) -> float:
+    """A normalised exact match with one true answer; official VQA accuracy with several."""
+    if len(answers) == 1:
+        return float(normalise_label(output) == normalise_label(answers[0]))
+    matches = [normalise_vqa(answer) == normalise_vqa(output) for answer in answers]
+    return fmean(min((sum(matches) - left_out) / 3, 1) for left_out in matches)
+
+
+def relevance(output: str, answers: Sequence[str]) -> float:
+    """The best, over the true answers, of token F1 and character similarity."""
+    said = normalise_label(output)
+    return max(
+        max(token_f1(said, truth), SequenceMatcher(None, said, truth).ratio())
+        for truth in map(normalise_label, set(answers))
+    )
+
+
+def token_f1(a: str, b: str) -> float:
+    ours, theirs = (Counter(re.findall(r"[^\W_]+", text)) for text in (a, b))
+    return 2 * (ours & theirs).total() / max(ours.total() + theirs.total(), 1)
+
+
+def normalise_label(text: str) -> str:
+    """Gentler than VQA's rules, which would erase the label `A` and make `C++` equal `C`."""
+    text = " ".join(text.casefold().split())
+    return text.rstrip(".").strip("\"' ").rstrip(".") or text
+
+
+def normalise_vqa(text: str) -> str:
+    text = original = " ".join(text.split())
+    has_thousands = re.search(r"\d,\d", original)
+    for mark in _VQA_PUNCTUATION:
+        beside_space = f"{mark} " in original or f" {mark}" in original
+        text = text.replace(mark, "" if beside_space or has_thousands else " ")
+    words = [_NUMBERS.get(word, word) for word in re.sub(r"\.(?!\d)", "", text).lower().split()]
+    return " ".join(_RESTORED.get(word, word) for word in words if word not in ("a", "an", "the"))

@@ -1,0 +1,31 @@
+"""A reader that is never asked the same thing twice."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from lever_grpo import console
+from lever_grpo.data.cache import DiskCache
+from lever_grpo.seeds import digest
+from lever_grpo.tasks.selection.readers.protocol import Reader, Reading, Request
+
+
+class CachedReader:
+    def __init__(self, reader: Reader, cache_dir: str) -> None:
+        self.reader = reader
+        self.cache = DiskCache(cache_dir, "readings")
+
+    def read(self, requests: Sequence[Request], title: str = "Reading") -> list[Reading | None]:
+        """None where the reader failed. Each is stored as it comes, so stopping loses none."""
+        identity = digest(self.reader.identity)
+        keys = [digest(identity, request.prompt, request.answers) for request in requests]
+        found = self.cache.get(set(keys))
+        missing = {key: one for key, one in zip(keys, requests, strict=True) if key not in found}
+        order = list(missing)
+        with console.progress(title, len(missing)) as advance:
+            for batch in self.reader.read(list(missing.values())) if missing else ():
+                found |= self.cache.put(
+                    {order[i]: json.dumps(asdict(reading)).encode() for i, reading in batch.items()}
+                )
+                advance(len(batch))
+        return [Reading(**json.loads(found[key])) if key in found else None for key in keys]

@@ -1,0 +1,80 @@
+"""The selector's rewards. Each turns the evidence about one selection into named terms.
+
+The evidence has `correct` (0 or 1), `accuracy`, `probability` (the reader's, of the true answer)
+and `relevance`, as far as they are known.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from numbers import Real
+
+from lever_grpo.errors import UserError
+from lever_grpo.groups import Outcome
+
+Evidence = Mapping[str, float]
+Terms = dict[str, float]
+Reward = Callable[[Evidence], Terms | float | None]
+
+FIELDS = ("correct", "accuracy", "probability", "relevance")
+
+
+def hard_only(evidence: Evidence, hard_weight: float = 1.0) -> Terms:
+    return {"hard": hard_weight * evidence["correct"]}
+
+
+def soft_only(evidence: Evidence, soft_weight: float = 1.0) -> Terms:
+    return {"soft": soft_weight * evidence["accuracy"]}
+
+
+def hard_plus_soft(evidence: Evidence, hard_weight: float = 1.0, soft_weight: float = 1.0) -> Terms:
+    return hard_only(evidence, hard_weight) | soft_only(evidence, soft_weight)
+
+
+def separated(evidence: Evidence, hard_weight: float = 1.0, soft_weight: float = 1.0) -> Terms:
+    return hard_plus_soft(evidence, 2 * hard_weight, soft_weight)
+
+
+def hard_plus_gtprob(
+    evidence: Evidence, hard_weight: float = 1.0, soft_weight: float = 1.0
+) -> Terms:
+    return hard_only(evidence, hard_weight) | {"probability": soft_weight * evidence["probability"]}
+
+
+def hard_plus_gtprob_plus_rel(
+    evidence: Evidence, hard_weight: float = 1.0, soft_weight: float = 1.0, rel_weight: float = 0.1
+) -> Terms:
+    shaping = 0.0 if evidence["correct"] else rel_weight * evidence["relevance"]
+    return hard_plus_gtprob(evidence, hard_weight, soft_weight) | {"relevance": shaping}
+
+
+REWARDS: dict[str, Callable[..., Terms]] = {
+    "hard_plus_soft": hard_plus_soft,
+    "separated": separated,
+    "hard_only": hard_only,
+    "soft_only": soft_only,
+    "hard_plus_gtprob": hard_plus_gtprob,
+    "hard_plus_gtprob_plus_rel": hard_plus_gtprob_plus_rel,
+}
+
+
+def outcome(reward: Reward, evidence: Evidence | None) -> Outcome:
+    """Raises KeyError, with the field's name, if the reward needs one that the evidence lacks."""
+    value = None if evidence is None else reward(evidence)
+    if evidence is None or value is None:
+        return Outcome(None)
+    terms = value if isinstance(value, dict) else {"total": value}
+    if not all(isinstance(term, Real) and not math.isinf(term) for term in terms.values()):
+        raise UserError(f"The reward function gave {value!r}, which is not a finite number.")
+    total = float(sum(terms.values()))
+    if math.isnan(total):
+        return Outcome(None)
+    return Outcome(total, bool(evidence.get("correct")), {k: float(v) for k, v in terms.items()})
+
+
+def needs_probability(reward: Reward) -> bool:
+    try:
+        for level in (0.0, 1.0):
+            reward({field: level for field in FIELDS if field != "probability"})
+    except KeyError:
+        return True
+    return False

@@ -1,0 +1,47 @@
+"""Generated requests to a shop's help desk. The phrases are model-written.
+
+The label is what the customer wants, while an embedding is mostly about the thing they name. So
+similarity search finds the right thing with the wrong label, and a selector has to do better.
+"""
+
+import itertools
+
+from lever_grpo.data.labelled import Row
+from lever_grpo.seeds import random_for
+
+_PHRASES = {
+    "price": "how much is the _|_ cost|is the _ expensive|any discount on the _|cheapest _"
+    "|_ on sale|fee for a _|can I afford a _",
+    "repair": "my _ is broken|fix my _|the _ cracked|_ needs mending|my _ fell apart"
+    "|damaged _|the _ has a fault|who services a _",
+    "delivery": "where is my _|has the _ shipped|track my _|the _ is late|_ never arrived"
+    "|still no _|when will the _ come|courier lost the _",
+    "refund": "money back for the _|returning the _|take the _ back|I regret the _"
+    "|reimburse my _|unwanted _|undo my _ order|repay me for the _",
+    "size": "how big is the _|_ dimensions|will the _ fit|is the _ heavy|measure the _"
+    "|a smaller _|_ width|how tall is the _",
+    "stock": "do you have a _|is the _ available|_ sold out|any _ left|restock the _"
+    "|do you carry a _|find me a _|last _ gone",
+}
+_THINGS = """
+    bike lamp sofa kettle guitar tent camera desk mirror drill printer piano oven ladder helmet
+    clock fridge laptop canoe toaster jacket carpet stroller telescope blender suitcase scooter
+    hammock violin mattress
+"""
+SIZES = {"train": 300, "val": 100, "test": 200}
+
+
+def sample_rows(seed: int) -> dict[str, list[Row]]:
+    every = [
+        (phrase.replace("_", thing), label)
+        for label, phrases in _PHRASES.items()
+        for phrase, thing in itertools.product(phrases.split("|"), _THINGS.split())
+    ]
+    order = iter(random_for(seed, "sample data").permutation(len(every)))
+    return {
+        split: [
+            Row(every[i][0], (every[i][1],), where=f"sample data, {split} row {number}")
+            for number, i in enumerate(itertools.islice(order, size), 1)
+        ]
+        for split, size in SIZES.items()
+    }

@@ -1,0 +1,96 @@
+"""Selecting from Lever-Plus files, with no text and no reader."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from lever_grpo import console
+from lever_grpo.config.selector import SelectorConfig
+from lever_grpo.data.splits import held_out_size
+from lever_grpo.errors import UserError
+from lever_grpo.groups import Group, Outcome, Prediction, Sample
+from lever_grpo.policies.protocol import Policy
+from lever_grpo.policies.selector.bank import Bank, Query
+from lever_grpo.seeds import digest
+from lever_grpo.tasks.protocol import Predictor, Task
+from lever_grpo.tasks.selection.group_file import GroupFile
+from lever_grpo.tasks.selection.rewards import Reward
+
+
+class StoredTask(Task[Query]):
+    """Only stored selections have a reward, so a policy is scored by how it weighs those."""
+
+    scored_by = (
+        "expected stored rewards: each held-out query's stored selections, "
+        "weighted by the policy's probabilities"
+    )
+
+    def __init__(self, config: SelectorConfig, bank: Bank, reward: Reward) -> None:
+        data, file = config.data, GroupFile(config.data)
+        self.bank = bank
+        self.groups: dict[int, Group] = {}
+        self.accuracies: dict[int, list[float]] = {}
+        for stored in file.groups(len(bank), config.selector.shots):
+            pool = torch.tensor(stored.pool)
+            query = Query(id=stored.query, features=bank.features[stored.query], pool=pool)
+            self.groups[query.id] = stored.rewarded(query, reward)
+            evidence = [one.evidence or {} for one in stored.selections]
+            self.accuracies[query.id] = [e.get("accuracy", e.get("correct", 0)) for e in evidence]
+
+        queries: list = [
+            self.groups[i].example for i in sorted(self.groups, key=lambda i: digest(data.seed, i))
+        ]
+        tests = held_out_size("test", len(queries), data.max_test, file.path)
+        vals = held_out_size("val", len(queries) - tests, data.max_val, file.path)
+        self.test, self.val = queries[:tests], queries[tests : tests + vals]
+        self.train = queries[tests + vals :][: data.max_train]
+        console.say(f"Holding out {vals} validation and {tests} test queries (data.seed decides).")
+        ids = [[query.id for query in split] for split in (self.train, self.val, self.test)]
+        self.fingerprint = digest(file.document, bank.keys(), ids)[:16]
+
+    def judge(
+        self, examples: Sequence[Query], samples: Sequence[Sequence[Sample]]
+    ) -> list[list[Outcome]]:
+        raise UserError("Without text there is no reader to judge new selections.")
+
+    def stored_groups(self) -> list[Group]:
+        return [self.groups[query.id] for query in self.train]
+
+    def evaluate(self, policy: Policy[Query], examples: Sequence[Query]) -> list[Prediction]:
+        @torch.no_grad()
+        def log_probs(query: Query) -> Tensor:
+            scores = policy.score([query], [self.groups[query.id].samples])
+            return scores.log_probs.where(scores.mask, 0).sum(-1).cpu()
+
+        return [self._expect(query, log_probs(query)) for query in examples]
+
+    def baselines(self) -> Mapping[str, Predictor[Query]]:
+        def evenly(query: Query) -> Tensor:
+            return torch.zeros(len(self.groups[query.id].samples))
+
+        def most_similar(query: Query) -> Tensor:
+            picks = [list(sample.actions) for sample in self.groups[query.id].samples]
+            near = torch.stack(
+                [(self.bank.vectors[ids] @ query.features[0]).mean() for ids in picks]
+            )
+            return (near == near.max()).log()
+
+        return {
+            "random": lambda queries: [self._expect(q, evenly(q)) for q in queries],
+            "similarity": lambda queries: [self._expect(q, most_similar(q)) for q in queries],
+        }
+
+    def _expect(self, query: Query, logits: Tensor) -> Prediction:
+        """`logits` is [selections]. The prediction's picks are those of the likeliest."""
+        group = self.groups[query.id]
+        rewards = torch.tensor([torch.nan if r is None else r for r in group.rewards])
+        weights = logits.masked_fill(rewards.isnan(), -torch.inf).softmax(-1)
+        reward = float(weights @ rewards.nan_to_num())
+        accuracy = float(weights @ torch.tensor(self.accuracies[query.id], dtype=weights.dtype))
+        scores = {"reward": reward, "accuracy": accuracy, "expected_stored_reward": reward}
+        picks = list(group.samples[int(logits.argmax())].actions)
+        details = {"input": query.id, "output": picks[::-1]}
+        return Prediction(
+            query.id, query.task, picks, scores if weights.isfinite().all() else {}, details
+        )

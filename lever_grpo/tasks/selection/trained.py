@@ -1,0 +1,90 @@
+"""A trained selector, ready for use. `lever_grpo.load` returns one."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lever_grpo.config.selector import MAX_SHOTS, SelectorConfig
+from lever_grpo.data.labelled import Columns, Row, read_rows
+from lever_grpo.data.records import BadRows
+from lever_grpo.data.tensors import read_matrix
+from lever_grpo.errors import UserError
+from lever_grpo.policies.selector.bank import Query
+from lever_grpo.policies.selector.encoder import TextEncoder
+from lever_grpo.policies.selector.policy import SelectorPolicy
+from lever_grpo.policies.selector.pools import Pools
+from lever_grpo.policies.selector.queries import check_pools, queries_of_embeddings, queries_of_rows
+from lever_grpo.tasks.selection.prompts import Prompter
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What was selected for one input, in prompt order: the most useful is last."""
+
+    ids: list[int]  # rows of export/bank.jsonl, or of the embeddings that the run was given
+    demonstrations: list[dict[str, str]] | None  # each has `input` and `answer`
+    prompt: str | None  # what the reader would be given
+
+
+class TrainedSelector:
+    def __init__(
+        self, config: SelectorConfig, policy: SelectorPolicy, encoder: TextEncoder
+    ) -> None:
+        self._config = config
+        self._policy = policy
+        self._encoder = encoder
+        self._rows = policy.bank.rows
+        self._prompter = Prompter(config.reader)
+        settings = config.selector
+        self._pools = Pools(policy.bank, settings.pool, settings.pool_size, config.data.seed)
+
+    def select(
+        self, inputs: Sequence[str] | Tensor | np.ndarray, shots: int | None = None
+    ) -> list[Choice]:
+        """Choose demonstrations for each text or, if the run had no text, each row of a matrix."""
+        shots = self._config.selector.shots if shots is None else shots
+        if not 1 <= shots <= MAX_SHOTS:
+            raise UserError(f"shots must be from 1 to {MAX_SHOTS}, and is {shots}.")
+        queries = self._of_matrix(inputs) if self._rows is None else self._of_texts(inputs)
+        check_pools(queries, shots)
+        picked = zip(queries, self._policy.greedy(queries, shots), strict=True)
+        return [self._choice(query, list(sample.actions[::-1])) for query, sample in picked]
+
+    def predict_file(self, source: str) -> list[dict[str, Any]]:
+        if self._rows is None:
+            choices = self.select(read_matrix(Path(source)))
+            return [{"input": i, "ids": choice.ids} for i, choice in enumerate(choices)]
+        data = self._config.data
+        columns = Columns(data.input_column, labelled=False)
+        texts = [
+            row.input for row in read_rows(source, "test", columns, BadRows(data.skip_bad_rows))
+        ]
+        return [
+            {"input": t, **asdict(one)} for t, one in zip(texts, self.select(texts), strict=True)
+        ]
+
+    def _of_texts(self, texts: Any) -> list[Query]:
+        if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
+            raise UserError("This selector takes a list of texts.")
+        rows = [Row(text, where=f"Input {number}") for number, text in enumerate(texts, 1)]
+        return queries_of_rows(rows, self._encoder, self._pools)
+
+    def _of_matrix(self, matrix: Any) -> list[Query]:
+        dim = self._policy.bank.vectors.shape[1]
+        if not isinstance(matrix, Tensor | np.ndarray) or tuple(matrix.shape[1:]) != (dim,):
+            raise UserError(
+                f"This selector was trained on embeddings, and takes [N, {dim}] of them."
+            )
+        return queries_of_embeddings(torch.as_tensor(matrix).detach().cpu().float(), self._pools)
+
+    def _choice(self, query: Query, ids: list[int]) -> Choice:
+        if self._rows is None or query.row is None:
+            return Choice(ids, None, None)
+        shown = [self._rows[i] for i in ids]
+        pairs = [{"input": row.input, "answer": row.answer} for row in shown]
+        return Choice(ids, pairs, self._prompter.prompt(shown, query.row.input))
