@@ -24,7 +24,7 @@ from lever_grpo.tasks.protocol import Task
 
 class GRPOModule(StageModule):
     stage = "grpo"
-    headline = ("reward/mean", "kl")
+    headline = ("reward/mean", "groups/live", "kl")
     title = "GRPO"
 
     def __init__(
@@ -50,15 +50,13 @@ class GRPOModule(StageModule):
         sampled, replaced = self.rollouts.for_batch(batch, index)
         groups = [group.scored() for group in sampled]
         advantages = [self.advantages_of(group.rewards) for group in groups]
-        with self.timed("old_policy"):
-            old = (
-                {}
-                if batch.online
-                else self.old_policy.of(groups, self.rollouts.stored, batch.epoch)
-            )
-
         metrics = group_metrics(sampled) | advantage_metrics(advantages)
         metrics |= {"epoch": batch.epoch, "online": int(batch.online), "groups/replaced": replaced}
+        old: RowLogProbs = {}
+        if not batch.online:
+            with self.timed("old_policy"):
+                old = self.old_policy.of(groups, self.rollouts.stored, batch.epoch)
+            metrics["reward/expected"] = self.old_policy.expected_reward(groups)
         updates = range(self.settings.updates_per_rollout)
         steps = [self._learn(groups, torch.cat(advantages), old) for _ in updates]
         return {"steps": [metrics | step for step in steps]}

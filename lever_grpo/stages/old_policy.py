@@ -40,6 +40,16 @@ class OldPolicy:
         rows = [row for group in groups for row in self.log_probs.get(group.example.id, [])]
         return dict(enumerate(map(torch.tensor, rows)))
 
+    def expected_reward(self, groups: Sequence[Group]) -> float | None:
+        """Stored rewards never change, so progress shows in how the policy weighs them."""
+        means = [
+            torch.tensor([sum(row) for row in self.log_probs[group.example.id]]).softmax(0)
+            @ torch.tensor(group.rewards)
+            for group in groups
+            if group.samples
+        ]
+        return float(torch.stack(means).mean()) if means else None
+
     def snapshot(self) -> dict[str, Any]:
         return {"epoch": self.epoch, "log_probs": self.log_probs}
 
@@ -52,5 +62,6 @@ class OldPolicy:
         for part in micro_batches(groups, self.micro_batch_size, rank=0, ranks=1):
             rows = iter(self.policy.score(part.examples, part.samples).log_probs.tolist())
             for example, samples in zip(part.examples, part.samples, strict=True):
-                found.setdefault(example.id, []).extend(next(rows) for _ in samples)
+                own = [next(rows)[: len(sample.actions)] for sample in samples]
+                found.setdefault(example.id, []).extend(own)
         return found

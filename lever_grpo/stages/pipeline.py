@@ -56,7 +56,7 @@ class Pipeline:
         ranks.on_first(lambda: self.folder.write_export(self.policy.export, self.config, entry))
 
     def _train(self, module: StageModule, val: list[Prediction]) -> list[Prediction]:
-        """Leave the policy with the weights that validation prefers; give their results."""
+        """Load the weights that validation prefers into the policy; give their results."""
         keeper = Keeper(
             self.policy, self.task, self.config.checkpoint.metric, val, self._log_validation
         )

@@ -1,0 +1,57 @@
+import json
+
+import pytest
+
+from tests.support.commands import Run, command
+from tests.support.wandb_file import read_run
+
+PER_STEP = """
+    reward/mean reward/terms/hard reward/terms/probability reward/unscored groups/live advantage/std
+    advantage/max loss/policy kl beta entropy clipped grad_norm lr length/mean length/truncated
+    time/step time/sample time/reward time/update
+"""
+
+
+def test_with_no_key_one_offline_run_holds_both_stages(train, text_task, capsys):
+    settings = ("rce.epochs=1", "grpo.mode=online", "grpo.max_steps=2", "grpo.lr=0.01")
+    run = train(*text_task, *settings, "logger.project=trial")
+    [file] = run.path.glob("wandb/offline-run-*/*.wandb")
+    assert f"wandb sync {file.parent}" in capsys.readouterr().err
+
+    logged = read_run(file)
+    assert (logged["project"], logged["config"]["grpo"]["lr"]) == ("trial", 0.01)
+    assert "${" not in json.dumps(logged["config"])
+    steps = [row for row in logged["history"] if "stage" in row]
+    assert [(x["stage"], x["trainer/global_step"]) for x in steps] == [
+        (x["stage"], x["step"]) for x in run.steps()
+    ]
+    for key in PER_STEP.split():
+        assert steps[-1][key] == pytest.approx(run.steps()[-1][key])
+    validation = [row for row in logged["history"] if "val/weights_moved" in row][-1]
+    assert validation["val/weights_moved"] > 0
+    assert validation["val/outputs_changed"] > 0
+    assert logged["summary"]["eval.grpo.accuracy"] == run.summary["eval"]["grpo"]["accuracy"]
+
+    [table] = file.parent.glob("files/media/table/test/grpo/*.json")
+    table = json.loads(table.read_text())
+    assert {"input", "demonstrations", "output", "reward"} <= set(table["columns"])
+    assert len(table["data"]) == 24
+
+    command("train", f"resume={run.path}", "grpo.max_steps=3")
+    assert [read_run(f)["id"] for f in run.path.glob("wandb/offline-*/*.wandb")] == [
+        logged["id"]
+    ] * 2
+
+
+def test_each_job_of_a_multirun_has_its_own_run(stored_task, tmp_path):
+    command(
+        "train", "-m", *stored_task, "grpo.max_steps=1", "seed=3,4", f"hydra.sweep.dir={tmp_path}"
+    )
+    logged = [read_run(file) for file in sorted(tmp_path.glob("*/wandb/offline-*/*.wandb"))]
+    assert [one["config"]["seed"] for one in logged] == [3, 4]
+    assert logged[0]["id"] != logged[1]["id"]
+    assert Run(tmp_path / "1").summary["status"] == "finished"
+
+
+def test_logger_none_leaves_no_trace(finished):
+    assert not (finished.path / "wandb").exists()

@@ -1,0 +1,83 @@
+import pytest
+from hydra import compose, initialize_config_dir
+from omegaconf import OmegaConf
+
+from lever_grpo import pretrained
+from lever_grpo.config.files import CONF, register
+from lever_grpo.config.parse import parse, with_defaults
+from lever_grpo.runs.folder import plain
+from tests.support.commands import finish, refusal, start
+
+OPTIONS = [f"{file.parent.name}={file.stem}" for file in sorted(CONF.glob("*/*.yaml"))]
+OPTIONS += [f"experiment={file.stem}" for file in sorted(CONF.parent.glob("experiments/*.yaml"))]
+NEEDS = {"model=endpoint": ["model.name=m", "model.base_url=http://127.0.0.1:1/v1"]}
+
+
+def composed(*overrides):
+    register()
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        return parse(OmegaConf.to_container(compose("config", list(overrides)), resolve=True))
+
+
+@pytest.mark.parametrize("option", OPTIONS)
+def test_every_option_composes_and_survives_being_stored(option):
+    config = composed(option, *NEEDS.get(option, []))
+    assert parse(with_defaults(plain(config))) == config
+
+
+def test_a_stored_config_gets_the_keys_added_since():
+    stored = plain(composed("grpo.lr=0.5"))
+    del stored["grpo"]["resample_rounds"], stored["optimizer"]
+    assert parse(with_defaults(stored)) == composed("grpo.lr=0.5")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ("grpo.lrr=1e-4", "There is no setting grpo.lrr. Did you mean grpo.lr?"),
+        ("+grpo.nonsense=1", "There is no setting grpo.nonsense."),
+        ("+output=x", "exists only with the collect command"),
+        ("advantge=rank", "Did you mean advantage?"),
+        ("advantage=zscor", "advantage=zscor is not one of: centered, rank, rloo, zscore."),
+        ("advantage.ties=position", "advantage.ties exists only with advantage=rank."),
+        ("+advantage.ties=position", "The settings under advantage do not fit zscore"),
+        ("advantage.name=median", "advantage.name=median is neither"),
+        ("advantage.name=missing.py:f", "Can't load missing.py:f"),
+        ("kl=none kl.beta=0.1", "kl.beta exists only with kl=adaptive or kl=fixed."),
+        ("reward=hard_only +reward.soft_weight=2", "do not fit hard_only"),
+        ("grpo.lr=-1", "grpo.lr=-1 is not allowed"),
+        ("grpo.lr=nan", "grpo.lr=nan is not allowed"),
+        ("grpo.lr=fast", "grpo.lr='fast' is not allowed"),
+        ("grpo.epochs=true", "epochs can't be true"),
+        ("grpo.group_size=1", "grpo.group_size=1 is not allowed"),
+        ("grpo.epochs=null", "can't both be null"),
+        ("grpo.max_steps=3 grpo.updates_per_rollout=2", "must be a multiple"),
+        ("grpo.mode=online grpo.online_steps=2", "needs grpo.mode=offline"),
+        ("clip.low=1.5", "clip.low=1.5 is not allowed"),
+        ("kl=adaptive kl.beta=9", "between kl.min_beta and kl.max_beta"),
+        ("selector.pool_size=2 selector.shots=3", "smaller than the number of picks"),
+        ("reader.template=Q", "it needs {input}"),
+        ("collect.methods=[best]", "collect.methods"),
+        ("trainer.devices=2", "need trainer=ddp"),
+        ("trainer=ddp --multirun", "not in --multirun"),
+        ("model=endpoint", "model.name needs a value"),
+        ("~grpo.lr", "The setting grpo.lr is missing."),
+        ("+lr.floor=0.1", "lr.floor would have no effect"),
+        ("data.embeddings=e.pt", "needs data.rollouts"),
+        ("data.embeddings=e.pt data.rollouts=r.json grpo.mode=online", "needs text"),
+        ("data.embeddings=e.pt data.rollouts=r.json model.name=x", "model.name would have no"),
+        ("data.rollouts=r.json grpo.group_size=4", "grpo.group_size would have no effect"),
+        ("data.train=missing.csv", "missing.csv: there is no such file."),
+        ("resume=nowhere", "is not a run folder"),
+        ("init_from=nowhere", "holds no finished run"),
+        ("grpo.lr=(", "Can't read the settings"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_model_loads(overrides, expected, monkeypatch):
+    monkeypatch.setattr(pretrained, "load", lambda *_, **__: pytest.fail("a model was loaded"))
+    assert expected in refusal("train", *overrides.split())
+
+
+def test_a_mistake_gets_one_line_and_status_one():
+    output = finish(start("train", "grpo.lr=0"), status=1)
+    assert output == "Error: grpo.lr=0 is not allowed: it should be greater than 0.\n"

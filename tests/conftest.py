@@ -1,0 +1,82 @@
+import itertools
+import os
+
+import hypothesis
+import pytest
+
+from tests.support import models, planted
+from tests.support.commands import Run, command
+from tests.support.server import CopyingServer
+
+hypothesis.settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_environment(tmp_path_factory):
+    """No test sees the user's keys or cache, or writes into the project."""
+    home = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("WANDB_", "OPENAI_"))]:
+            patch.delenv(name)
+        for name in ("NETRC", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
+            patch.setenv(name, str(home / name))
+        patch.setenv("WANDB_ERROR_REPORTING", "false")
+        patch.setenv("LEVER_GRPO_CACHE", str(home / "cache"))
+        patch.chdir(home)
+        yield
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    return models.save_encoder(tmp_path_factory.mktemp("encoder"))
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return models.save_causal(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def server():
+    with CopyingServer() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def planted_data(tmp_path_factory, encoder):
+    file = planted.write_csv(tmp_path_factory.mktemp("data") / "rows.csv", planted.labelled_rows())
+    sizes = ["selector.pool_size=8", "selector.width=32", "grpo.group_size=4"]
+    return [f"data.train={file}", f"selector.encoder={encoder}", *sizes]
+
+
+@pytest.fixture(scope="session")
+def text_task(planted_data):
+    """Overrides for the planted text task, with a reader that copies a label."""
+    with CopyingServer() as running:
+        yield [*planted_data, *running.overrides]
+
+
+@pytest.fixture(scope="session")
+def stored_task(tmp_path_factory):
+    """Overrides for the planted Lever-Plus files."""
+    return [*planted.write_lever_plus(tmp_path_factory.mktemp("stored")), "selector.width=32"]
+
+
+@pytest.fixture(scope="session")
+def train(tmp_path_factory):
+    runs, numbers = tmp_path_factory.mktemp("runs"), itertools.count()
+
+    def run(*overrides, folder=None):
+        folder = folder or runs / str(next(numbers))
+        logger = [] if any(one.startswith("logger") for one in overrides) else ["logger=none"]
+        command("train", *overrides, *logger, f"hydra.run.dir={folder}")
+        return Run(folder)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def finished(train, text_task):
+    """A run of the text task that tests may read but not change."""
+    return train(*text_task, "rce.epochs=2", "rce.lr=1e-3", "grpo.lr=3e-3", "grpo.epochs=10")

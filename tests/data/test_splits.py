@@ -1,0 +1,48 @@
+import pytest
+
+from lever_grpo import UserError
+from lever_grpo.config.schema import Data
+from lever_grpo.data.labelled import Row
+from lever_grpo.data.splits import make_splits
+
+ROWS = [Row(f"text {i}", (str(i // 20),)) for i in range(100)]
+
+
+def split(train, val=None, test=None, **changes):
+    settings = dict.fromkeys(Data.model_fields) | {"skip_bad_rows": False, "seed": 0}
+    return make_splits(train, val, test, Data(**settings | changes))
+
+
+def test_missing_splits_are_shuffled_out_of_a_sorted_file(capsys):
+    made = split(ROWS)
+    assert [len(rows) for rows in (made.train, made.val, made.test)] == [68, 12, 20]
+    assert sorted(made.train + made.val + made.test, key=ROWS.index) == ROWS
+    assert len({row.answer for row in made.test}) == 5
+    assert "No data.test" in capsys.readouterr().err
+
+
+def test_the_seed_and_the_content_decide_and_the_order_does_not():
+    assert split(ROWS[::-1]) == split(ROWS)
+    assert split(ROWS, seed=1).fingerprint != split(ROWS).fingerprint
+
+
+def test_a_smaller_training_set_keeps_the_held_out_rows():
+    whole, small = split(ROWS), split(ROWS, max_train=10)
+    assert (small.train, small.val, small.test) == (whole.train[:10], whole.val, whole.test)
+
+
+def test_rows_of_the_test_file_leave_training_even_if_they_are_not_evaluated(capsys):
+    made = split(ROWS, test=[Row("TEXT  1", ("9",)), ROWS[2], ROWS[3]], max_test=1)
+    assert len(made.train + made.val) == 97
+    assert "Dropped 3 training rows" in capsys.readouterr().err
+
+
+def test_copies_of_a_row_never_straddle_a_split():
+    made = split(ROWS * 3)
+    train, val, test = ({row.key for row in rows} for rows in (made.train, made.val, made.test))
+    assert not train & val | train & test | val & test
+
+
+def test_too_few_rows():
+    with pytest.raises(UserError, match="too few rows"):
+        split(ROWS[:2])

@@ -1,0 +1,144 @@
+import itertools
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+
+from lever_grpo.config.selector import Selector
+from lever_grpo.groups import Sample
+from lever_grpo.policies.selector.bank import bank_of_embeddings
+from lever_grpo.policies.selector.policy import SelectorPolicy
+from lever_grpo.policies.selector.pools import Pools
+from lever_grpo.policies.selector.queries import queries_of_embeddings
+
+SETTINGS = Selector(
+    encoder="none",
+    shots=2,
+    pool_size=8,
+    pool="mixed",
+    width=16,
+    layers=1,
+    use_answers=True,
+    freeze_backbone=False,
+)
+
+
+@pytest.fixture
+def bank():
+    torch.manual_seed(0)
+    bare = bank_of_embeddings(torch.randn(40, 12) + 1)
+    return replace(bare, answer_codes=torch.eye(12)[:3], answer_ids=torch.arange(40) % 3)
+
+
+@pytest.fixture
+def queries(bank):
+    """With pools of 3 to 8."""
+    whole = queries_of_embeddings(torch.randn(6, 12) + 1, Pools(bank, "mixed", 8, seed=0))
+    return [replace(query, pool=query.pool[: 3 + i]) for i, query in enumerate(whole)]
+
+
+def disturbed(policy):
+    for weight in policy.network.parameters():
+        weight.data += 0.2 * torch.randn_like(weight)
+    return policy
+
+
+def every_selection(query):
+    return [Sample(picks) for picks in itertools.permutations(query.pool.tolist(), 2)]
+
+
+@pytest.mark.parametrize("kind", ["nearest", "random", "mixed"])
+def test_a_pool_has_neither_its_query_nor_a_duplicate_and_ignores_its_batch(kind):
+    torch.manual_seed(0)
+    embeddings = torch.randn(10, 4).repeat(2, 1)
+    for size, expected in [(6, 6), (64, 18)]:
+        pools = Pools(bank_of_embeddings(embeddings), kind, size, seed=0)
+        found = [query.pool.tolist() for query in queries_of_embeddings(embeddings, pools)]
+        assert [len(set(pool)) for pool in found] == [expected] * 20
+        assert not any(i % 10 == j % 10 for i, pool in enumerate(found) for j in pool)
+        assert set(queries_of_embeddings(embeddings[7:8], pools)[0].pool.tolist()) == set(found[7])
+
+
+def test_untrained_it_is_similarity_search_over_the_whole_bank(bank):
+    queries = queries_of_embeddings(torch.randn(20, 12), Pools(bank, "mixed", 12, seed=0))
+    for shots in (1, 2, 8):
+        picked = [list(s.actions) for s in SelectorPolicy(bank, SETTINGS).greedy(queries, shots)]
+        assert picked == [
+            (bank.vectors @ q.features[0]).topk(shots).indices.tolist() for q in queries
+        ]
+
+
+def test_untrained_a_logit_is_the_cosine_over_a_tenth(bank, queries):
+    query = queries[0]
+    logits = bank.vectors[query.pool] @ query.features[0] / 0.1
+    scores = SelectorPolicy(bank, SETTINGS).score(
+        [query], [[Sample(tuple(query.pool[:2].tolist()))]]
+    )
+    expected = [logits.log_softmax(0)[0].item(), logits[1:].log_softmax(0)[0].item()]
+    assert scores.log_probs[0].tolist() == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("temperature", [1.0, 2.5])
+def test_samples_follow_the_scored_distribution(bank, queries, temperature):
+    policy, options = (
+        disturbed(SelectorPolicy(bank, SETTINGS, temperature)),
+        every_selection(queries[1]),
+    )
+    probabilities = policy.score(queries[1:2], [options]).log_probs.sum(-1).exp()
+    counts = Counter(policy.sample(queries[1:3], 8000, seeds=[0, 1])[0])
+    assert probabilities.sum().item() == pytest.approx(1)
+    assert set(counts) <= set(options)
+    assert [counts[one] / 8000 for one in options] == pytest.approx(
+        probabilities.tolist(), abs=0.02
+    )
+
+
+def test_an_example_is_sampled_and_scored_the_same_in_any_batch(bank, queries):
+    policy = disturbed(SelectorPolicy(bank, SETTINGS))
+    samples = policy.sample(queries, 4, seeds=range(6))
+    assert samples == [policy.sample([q], 4, [seed])[0] for seed, q in enumerate(queries)]
+
+    samples[0], samples[5] = samples[0][:1], [Sample(tuple(queries[5].pool[:5].tolist()))]
+    together = policy.score(queries, samples)
+    alone = [
+        policy.score([q], [own]).log_probs.flatten()
+        for q, own in zip(queries, samples, strict=True)
+    ]
+    torch.testing.assert_close(together.log_probs[together.mask], torch.cat(alone))
+    (together.log_probs + together.entropy)[together.mask].sum().backward()
+    assert all(w.grad.isfinite().all() and w.grad.any() for w in policy.network.parameters())
+
+
+def test_kl_is_exact_and_the_reference_stays_put(bank, queries):
+    policy, options = disturbed(SelectorPolicy(bank, SETTINGS)), every_selection(queries[2])
+    before = policy.score(queries[2:3], [options])
+    policy.take_reference()
+    assert before.kl is None
+    assert not policy.score(queries[2:3], [options]).kl.any()
+
+    after = disturbed(policy).score(queries[2:3], [options])
+    new, old = after.log_probs.sum(-1), before.log_probs.sum(-1)
+    assert (new.exp() @ (new - old)).item() > 0.01
+    torch.testing.assert_close(new.exp() @ after.kl.sum(-1), new.exp() @ (new - old))
+
+
+def test_a_pick_changes_what_the_next_one_prefers(bank, queries):
+    a, b, c, d = queries[1].pool.tolist()
+    options = [Sample(picks) for picks in [(a, c), (a, d), (b, c), (b, d)]]
+    second = (
+        disturbed(SelectorPolicy(bank, SETTINGS)).score(queries[1:2], [options]).log_probs[:, 1]
+    )
+    assert abs((second[0] - second[1]) - (second[2] - second[3])) > 0.01
+
+
+def test_the_backbone_freezes_for_grpo_alone(bank):
+    policy = SelectorPolicy(bank, SETTINGS.model_copy(update={"freeze_backbone": True}))
+    frozen = {}
+    for stage in ("grpo", "pretrain"):
+        policy.begin_stage(stage)
+        frozen[stage] = [k for k, w in policy.network.named_parameters() if not w.requires_grad]
+    assert frozen == {
+        "grpo": ["project.weight", "to_text.weight", "to_answer.weight"],
+        "pretrain": [],
+    }

@@ -1,0 +1,53 @@
+"""No setting is accepted and then ignored."""
+
+import itertools
+
+import pytest
+
+from lever_grpo.config.files import CONF
+
+BASE = ("rce.epochs=1", "rce.lr=1e-3", "grpo.epochs=2", "grpo.lr=1e-2", "grpo.ratio=sequence")
+
+
+def assert_all_differ(results):
+    for (a, first), (b, second) in itertools.combinations(results.items(), 2):
+        same = first.shape == second.shape and (first - second).abs().max() < 1e-5
+        assert not same, f"{a} and {b} give the same weights"
+
+
+@pytest.mark.parametrize("group", ["advantage", "clip", "kl", "lr", "reward", "curriculum"])
+def test_each_option_of_a_group_gives_its_own_weights(train, stored_task, group):
+    options = [f"{group}={file.stem}" for file in (CONF / group).glob("*.yaml")]
+    assert len(options) >= 3
+    assert_all_differ({one: train(*stored_task, *BASE, one).last_weights() for one in options})
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "seed=1 data.seed=1 data.max_train=40 sampling.temperature=2",
+        "rce.lr=2e-3 rce.epochs=2 rce.temp_start=1 rce.temp_end=0.1 rce.prompts_per_step=8",
+        "rce.skip_failed_groups=false kl.beta=1 clip.low=0.01 clip.high=0.01 lr.warmup_steps=3",
+        "advantage.scale=0.1 advantage.limit=0.5 advantage.std_floor=2 reward.soft_weight=3",
+        "grpo.ratio=token grpo.reduction=sequence_sum grpo.prompts_per_step=8 grpo.max_steps=3",
+        "optimizer.weight_decay=0.5 optimizer.max_grad_norm=0.01 selector.freeze_backbone=true",
+    ],
+)
+def test_each_key_changes_the_weights(train, stored_task, settings):
+    changes = ["seed=0", *settings.split()]
+    assert_all_differ({one: train(*stored_task, *BASE, one).last_weights() for one in changes})
+
+
+def test_each_key_of_the_text_task_changes_the_weights(train, text_task):
+    changes = "seed=0 selector.shots=1 selector.pool=nearest selector.pool=random selector.layers=0"
+    changes += " selector.use_answers=false collect.max_prompts=60 collect.methods=[nearest,beam]"
+    changes += " grpo.mode=online grpo.online_steps=1 grpo.group_size=2"
+    base = (*text_task, "data.max_train=24", "data.max_test=4", "data.max_val=4", *BASE)
+    assert_all_differ({one: train(*base, one).last_weights() for one in changes.split()})
+
+
+def test_the_budget_of_prompts_goes_to_more_queries_before_larger_groups(train, text_task, capsys):
+    for budget, expected in [(40, "2 selections for 20 of 30"), (90, "3 selections for 30 of 30")]:
+        sizes = ("data.max_train=30", "grpo.group_size=null", f"collect.max_prompts={budget}")
+        train(*text_task, *sizes, "grpo.epochs=0")
+        assert expected in capsys.readouterr().err

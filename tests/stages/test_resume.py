@@ -1,0 +1,98 @@
+import itertools
+import shutil
+
+import pytest
+
+from lever_grpo.stages.module import StageModule
+from tests.support.commands import Run, command, refusal
+
+BASE = ("rce.epochs=2", "rce.lr=1e-3", "grpo.lr=3e-3", "grpo.eval_every=2")
+
+
+def assert_same(resumed, whole):
+    assert resumed.untimed_steps() == whole.untimed_steps()
+    assert resumed.last_weights().equal(whole.last_weights())
+    assert resumed.summary == whole.summary
+    model = "export/model.safetensors"
+    assert (resumed.path / model).read_bytes() == (whole.path / model).read_bytes()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "grpo.mode=offline kl=adaptive",
+        "grpo.mode=online curriculum=easy_to_hard grpo.resample_rounds=1 data.max_train=32",
+        "grpo.epochs=1 grpo.prompts_per_step=40 grpo.online_steps=4",
+    ],
+)
+def test_three_steps_a_resume_and_three_more_equal_six(train, text_task, settings):
+    whole = train(*text_task, *BASE, *settings.split(), "grpo.max_steps=6")
+    half = train(*text_task, *BASE, *settings.split(), "grpo.max_steps=3")
+    assert len(half.steps("grpo")) == 3
+    command("train", f"resume={half.path}", "grpo.max_steps=6")
+    assert len(half.steps("grpo")) == 6
+    assert_same(half, whole)
+
+
+@pytest.mark.parametrize("every_seconds", [0, 999])
+@pytest.mark.parametrize("steps", [0, 3, 10, 15, 17])  # RCE has 10, and an epoch 5
+def test_a_run_that_crashed_resumes_exactly(train, stored_task, tmp_path, steps, every_seconds):
+    settings = (*stored_task, *BASE, "grpo.epochs=2", "lr=cosine")
+    whole, update, calls = train(*settings), StageModule.update, itertools.count()
+
+    def crash(*arguments):
+        if next(calls) == steps:
+            raise MemoryError("planted")
+        return update(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(StageModule, "update", crash)
+        with pytest.raises(MemoryError):
+            train(*settings, f"checkpoint.every_seconds={every_seconds}", folder=tmp_path)
+    assert Run(tmp_path).summary["status"] == "failed"
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"stage": "gr')
+    command("train", f"resume={tmp_path}")
+    assert_same(Run(tmp_path), whole)
+
+
+def test_resuming_into_another_folder_leaves_the_first_alone(train, stored_task):
+    whole = train(*stored_task, *BASE, "grpo.max_steps=4")
+    rce_only = train(*stored_task, *BASE, "grpo.max_steps=0")
+    before = rce_only.files()
+    assert_same(train(*stored_task, *BASE, f"resume={rce_only.path}", "grpo.max_steps=4"), whole)
+    assert rce_only.files() == before
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ("grpo.lr=0.5", "with grpo.lr=0.5: it ran with 0.003"),
+        ("advantage=rank", "with advantage.name=rank"),
+        ("experiment=selector_online", "it ran experiment=selector"),
+        ("grpo.max_steps=0", "with grpo.max_steps=0"),
+        ("grpo.max_steps=2", "past the end"),
+    ],
+)
+def test_a_change_that_would_make_it_wrong_is_refused_by_name(finished, tmp_path, change, expected):
+    copy = Run(shutil.copytree(finished.path, tmp_path / "run"))
+    before = copy.files()
+    assert expected in refusal("train", f"resume={copy.path}", change)
+    assert copy.files() == before
+
+
+def test_changed_data_is_refused(finished, tmp_path):
+    (tmp_path / "other.csv").write_text("text,label\n" + "".join(f"{i},x\n" for i in range(20)))
+    before = finished.files()
+    message = refusal("train", f"resume={finished.path}", f"data.train={tmp_path}/other.csv")
+    assert "its data has changed" in message
+    assert finished.files() == before
+
+
+def test_init_from_starts_where_a_run_ended(train, text_task, finished):
+    run = train(*text_task, f"init_from={finished.path}", "rce.epochs=0", "grpo.max_steps=1")
+    assert run.summary["eval"]["start"] == finished.summary["eval"]["grpo"]
+    assert run.curve("kl") == [0]
+    assert "don't fit" in refusal(
+        "train", *text_task, f"init_from={finished.path}", "selector.width=8"
+    )

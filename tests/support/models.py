@@ -1,0 +1,62 @@
+"""Tiny random-weight models of the real classes, saved as folders."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+from tests.support.planted import WORDS
+
+SMALL = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
+
+
+def save_encoder(folder):
+    vocabulary = {word: i for i, word in enumerate(["[PAD]", "[UNK]", *WORDS])}
+    core = Tokenizer(models.WordLevel(vocabulary, unk_token="[UNK]"))
+    core.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="[PAD]")
+    torch.manual_seed(0)
+    config = transformers.BertConfig(vocab_size=len(vocabulary), **SMALL)
+    transformers.BertModel(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def byte_tokenizer(special=("<s>", "</s>")):
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=400,
+        special_tokens=list(special),
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    core.train_from_iterator([" ".join(WORDS) + "\nLabel: x"], trainer)
+    core.post_processor = processors.TemplateProcessing(
+        single=f"{special[0]} $A", special_tokens=[(special[0], 0)]
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token=special[0], eos_token=special[1]
+    )
+
+
+def save_causal(folder, family="Llama", tokenizer=None, **settings):
+    tokenizer = tokenizer or byte_tokenizer()
+    defaults = {
+        "vocab_size": len(tokenizer),
+        "num_key_value_heads": 2,
+        "initializer_range": 0.2,  # wide enough that the context changes the answer
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+        "pad_token_id": None,
+    }
+    config = getattr(transformers, f"{family}Config")(**SMALL | defaults | settings)
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder

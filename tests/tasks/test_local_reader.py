@@ -1,0 +1,121 @@
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+
+from lever_grpo.config.schema import LocalModel
+from lever_grpo.config.selector import Prompting
+from lever_grpo.data.labelled import Row
+from lever_grpo.tasks.selection.prompts import Prompter
+from lever_grpo.tasks.selection.readers import local
+from lever_grpo.tasks.selection.readers.cached import CachedReader
+from lever_grpo.tasks.selection.readers.decoding import PlainDecoder, TreeDecoder
+from tests.support import models
+
+ROWS = [
+    Row("Who wrote Emma?", ("person",)),
+    Row("Where is the tallest tower of Pisa?", ("place of interest",)),
+    Row("Who is she?", ("person", "somebody", "person")),
+    Row("When?", ("time",)),
+]
+PROMPTER = Prompter(
+    Prompting(instruction="Name it.", template="{input}\\nLabel: {answer}\\n", max_new_tokens=None)
+)
+REQUESTS = [PROMPTER.request(picks, query) for *picks, query in itertools.permutations(ROWS, 3)]
+
+
+def reader_of(name, max_new_tokens=6):
+    settings = LocalModel(kind="local", name=str(name), dtype="float32", trust_remote_code=False)
+    tokens = local.ReaderTokenizer(settings)
+    return local.LocalReader(settings, tokens, max_new_tokens, torch.device("cpu"))
+
+
+def read(reader, requests=REQUESTS):
+    found = {i: one for batch in reader.read(requests) for i, one in batch.items()}
+    return [found[i] for i in range(len(requests))]
+
+
+def count_tokens(reader):
+    counts = []
+    embedding = reader.decoder.tree.model.get_input_embeddings()
+    embedding.register_forward_hook(lambda _, inputs, __: counts.append(inputs[0].numel()))
+    return counts
+
+
+@pytest.fixture
+def small_waves(monkeypatch):
+    monkeypatch.setattr(local, "_WAVE_TOKENS", 300)
+    monkeypatch.setitem(local._PASS_TOKENS, "cpu", 100)
+
+
+def test_the_first_pick_stands_next_to_the_query():
+    request = PROMPTER.request([ROWS[3], ROWS[2]], Row("{answer} ${x}", ("b", "a", "b")))
+    shown = "Who is she?\nLabel: person\nWhen?\nLabel: time\n"
+    assert request.prompt == f"Name it.\n\n{shown}{{answer}} ${{x}}\nLabel:"
+    assert request.answers == (" a", " b")
+
+
+@pytest.mark.usefixtures("small_waves")
+@pytest.mark.parametrize("family", ["Llama", "Qwen2", "real"])
+def test_the_tree_reads_as_generate_and_a_scoring_pass_do(tmp_path, family):
+    real = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    reader = reader_of(real if family == "real" else models.save_causal(tmp_path, family))
+    assert isinstance(reader.decoder, TreeDecoder)
+    ours = read(reader, REQUESTS[::2])
+    reader.decoder = PlainDecoder(reader.decoder.tree.model, reader.decoder.stop)
+    plain = read(reader, REQUESTS[::2])
+    assert [one.text for one in ours] == [one.text for one in plain]
+    assert len({one.text for one in ours}) > 1
+    expected = pytest.approx([one.probability for one in plain], rel=1e-3, abs=0)
+    assert [one.probability for one in ours] == expected
+
+
+def test_the_probability_covers_the_answers_tokens_alone_and_sums_over_answers(llama):
+    reader, prompt = reader_of(llama), REQUESTS[0].prompt
+    model, tokenizer = reader.decoder.tree.model, reader.tokens.tokenizer
+
+    def probability(answer):
+        ids, start = tokenizer(prompt + answer).input_ids, len(tokenizer(prompt).input_ids)
+        steps = model(torch.tensor([ids])).logits[0, :-1].softmax(-1)[range(len(ids) - 1), ids[1:]]
+        return steps[start - 1 :].prod().item()
+
+    [reading] = read(reader, [replace(REQUESTS[0], answers=(" buy it", " get it"))])
+    expected = probability(" buy it") + probability(" get it")
+    assert reading.probability == pytest.approx(expected, rel=1e-3, abs=0)
+
+
+@pytest.mark.usefixtures("small_waves")
+def test_no_prefix_is_computed_twice(llama):
+    reader = reader_of(llama, max_new_tokens=1)
+    jobs, counts = [reader.tokens.job(request) for request in REQUESTS], count_tokens(reader)
+    read(reader)
+    texts = [job.prompt + branch for job in jobs for branch in job.answers + job.guesses]
+    assert len(counts) > 5
+    assert sum(counts) == len({text[: n + 1] for text in texts for n in range(len(text))})
+
+
+def test_a_cached_prompt_needs_no_model_and_other_settings_miss(llama, tmp_path):
+    first = reader_of(llama)
+    counts = count_tokens(first)
+    answers = CachedReader(first, tmp_path).read(REQUESTS[:1] * 5)
+    alone = reader_of(llama)
+    once = count_tokens(alone)
+    read(alone, REQUESTS[:1])
+    assert counts == once
+
+    same, longer = reader_of(llama), reader_of(llama, max_new_tokens=7)
+    assert CachedReader(same, tmp_path).read(REQUESTS[:1]) == answers[:1]
+    CachedReader(longer, tmp_path).read(REQUESTS[:1])
+    assert ["decoder" in vars(reader) for reader in (same, longer)] == [False, True]
+
+
+def test_a_sliding_window_takes_the_plain_path(tmp_path, capsys):
+    reader = reader_of(models.save_causal(tmp_path, "Mistral", sliding_window=4))
+    assert len(read(reader, REQUESTS[:3])) == 3
+    assert "plain, slower path" in capsys.readouterr().err
+
+
+def test_a_control_token_in_a_row_stays_text(llama):
+    job = reader_of(llama).tokens.job(replace(REQUESTS[0], prompt="a </s><s> b"))
+    assert [token for token in job.prompt if token < 2] == [0]
