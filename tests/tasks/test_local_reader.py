@@ -1,3 +1,4 @@
+import gc
 import itertools
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from lever_grpo.tasks.selection.prompts import Prompter
 from lever_grpo.tasks.selection.readers import local
 from lever_grpo.tasks.selection.readers.cached import CachedReader
 from lever_grpo.tasks.selection.readers.decoding import PlainDecoder, TreeDecoder
+from lever_grpo.tasks.selection.readers.tree import Node
 from tests.support import models
 
 ROWS = [
@@ -93,6 +95,18 @@ def test_no_prefix_is_computed_twice(llama):
     texts = [job.prompt + branch for job in jobs for branch in job.answers + job.guesses]
     assert len(counts) > 5
     assert sum(counts) == len({text[: n + 1] for text in texts for n in range(len(text))})
+
+
+@pytest.mark.usefixtures("small_waves")
+def test_states_are_freed_without_the_garbage_collector(llama):
+    reader = reader_of(llama)
+    gc.collect()
+    gc.disable()
+    try:
+        read(reader)
+        assert sum(type(one) is Node for one in gc.get_objects()) < 400
+    finally:
+        gc.enable()
 
 
 def test_a_cached_prompt_needs_no_model_and_other_settings_miss(llama, tmp_path):

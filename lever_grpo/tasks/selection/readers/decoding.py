@@ -60,11 +60,14 @@ class TreeDecoder:
             self.tree.compute(leaves)
             walks = [self._follow(end) for end in ends]
             leaves = [missing for _, missing in walks if missing is not None]
-        self.tree.release()
-        return [
+        results = [
             Result(written, tuple(_probability(end.extend(answer)) for answer in job.answers))
             for job, end, (written, _) in zip(jobs, ends, walks, strict=True)
         ]
+        for end in ends:
+            end.prune()
+        self.tree.release()
+        return results
 
     def _follow(self, node: Node) -> tuple[Tokens, Node | None]:
         """The greedy tokens known so far, and the node to compute if they are not finished."""

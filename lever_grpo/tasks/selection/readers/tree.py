@@ -35,6 +35,14 @@ class Node:
             path.append(node)
         return path
 
+    def prune(self) -> None:
+        """Parents and children refer to each other, which would hold their states until a sweep."""
+        below = [self]
+        while below:
+            children = below.pop().children or {}
+            below += children.values()
+            children.clear()
+
 
 class TokenTree:
     def __init__(self, model: PreTrainedModel, pass_tokens: int) -> None:
