@@ -20,7 +20,7 @@ overwrite: false # replace the results already in the output folder
 cache_dir: ${oc.env:LEVER_GRPO_CACHE,${oc.env:XDG_CACHE_HOME,'~/.cache'}/lever-grpo}
 
 data:
-  train: null # a file, a folder or hf:NAME; null is generated sample data
+  train: null # a file, a folder, hf:NAME or a list of these; null is generated sample data
   val: null # null splits it off the training data
   test: null
   input_column: null # null looks for the usual names
@@ -49,6 +49,7 @@ grpo:
   ratio: token # or sequence
   reduction: sequence_mean # or token_mean, constant, sequence_sum
   entropy_coef: 0.0
+  mask_truncated: false # leave samples that hit the length limit out of the loss
   resample_rounds: 0 # dynamic sampling: how often tied groups are replaced within a step
   eval_every: 500 # steps between validations; the stage's start and end always get one
 

@@ -1,6 +1,7 @@
 """Messages and progress bars. They go to standard error, and only the first rank shows them."""
 
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,8 +15,10 @@ _open_bars: list[Progress] = []
 
 
 def is_first_rank() -> bool:
-    names = ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")
-    return all(os.environ.get(name, "0") == "0" for name in names)
+    distributed = sys.modules.get("torch.distributed")  # not imported here: that takes seconds
+    if distributed and distributed.is_initialized():
+        return bool(distributed.get_rank() == 0)
+    return os.environ.get("LOCAL_RANK", "0") == "0"
 
 
 def say(message: str) -> None:
@@ -62,10 +65,10 @@ def progress(title: str, total: int, quiet_below: int = 1) -> Iterator[Callable[
 
 def _new_bars() -> Progress:
     return Progress(
-        TextColumn("{task.description:<22}", markup=False),
-        BarColumn(bar_width=24),
+        TextColumn("{task.description:<21}", markup=False),
+        BarColumn(bar_width=14),
         MofNCompleteColumn(),
-        TimeRemainingColumn(elapsed_when_finished=True),
+        TimeRemainingColumn(compact=True, elapsed_when_finished=True),
         TextColumn("{task.fields[note]}", markup=False),
         console=_console,
         refresh_per_second=2,

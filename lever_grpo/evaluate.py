@@ -1,25 +1,15 @@
 """evaluate run=DIR [data.test=FILE]: score a finished run beside its baselines."""
 
-from functools import partial
-
 from lever_grpo import console
 from lever_grpo.commands.job import Job, main
 from lever_grpo.config.schema import Config
 from lever_grpo.errors import UserError
 from lever_grpo.runs.folder import Export, RunFolder
 
-_SETTINGS = (
-    *("cache_dir", "overwrite", "trainer", "model", "reader", "reward"),
-    *("selector.shots", "selector.pool", "selector.pool_size"),
-    *("data.test", "data.max_test", "data.skip_bad_rows"),
-    *("data.input_column", "data.target_column", "data.task_column"),
-)
-
 
 def run(job: Job) -> None:
     export, folder = Export(job.required("run", "DIR")), RunFolder(job.folder)
-    job.allow_only(_SETTINGS, "evaluate")
-    config = job.config(export.values | job.of_this_machine())
+    config = job.config_of_run(export.values, "evaluate")
     if folder.path in (export.path, export.path.parent):
         raise UserError("evaluate needs an output folder other than the run's own.")
     _evaluate(config, export, folder)
@@ -34,12 +24,9 @@ def _evaluate(config: Config, export: Export, folder: RunFolder) -> None:
 
     device = launch(config.trainer)
     ranks.on_first(lambda: folder.check_free(config.overwrite))
-    policy, task = ranks.on_all(lambda: recipe_for(config).reopen(config, export.path, device))
-    results = Results(scored_by=task.scored_by, fingerprint=task.fingerprint)
-    for entry, predictor in {
-        **task.baselines(),
-        export.stage: partial(task.evaluate, policy),
-    }.items():
+    policy, task = ranks.on_all(lambda: recipe_for(config).reopen(config, export, device))
+    results = Results(task)
+    for entry, predictor in task.contenders(export.stage, policy).items():
         results.test[entry] = predict(predictor, task.test)
     if ranks.index() == 0:
         folder.clear()

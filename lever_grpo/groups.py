@@ -17,6 +17,7 @@ class Example:
 class Sample:
     actions: tuple[int, ...]  # a selector's picks or a language model's tokens
     truncated: bool = False
+    log_probs: tuple[float, ...] | None = field(default=None, compare=False)  # the sampler's own
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Outcome:
     reward: float | None  # None: not scored
     correct: bool = False
     terms: Mapping[str, float] = field(default_factory=dict)  # the parts of the reward
+    notes: Mapping[str, float] = field(default_factory=dict)  # what a reward function logged
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""predict run=DIR input=FILE output=FILE: a finished run's selections for new rows."""
+"""predict run=DIR input=FILE output=FILE: a finished run's output for new rows."""
 
 from pathlib import Path
 
@@ -8,17 +8,6 @@ from lever_grpo.data.files import check_output, write_json, write_jsonl
 from lever_grpo.recipes import recipe_for
 from lever_grpo.runs.folder import FORMAT_VERSION, Export
 
-_SETTINGS = (
-    *("cache_dir", "overwrite", "trainer.accelerator", "data.input_column", "data.skip_bad_rows"),
-    *(
-        "selector.shots",
-        "selector.pool",
-        "selector.pool_size",
-        "reader.instruction",
-        "reader.template",
-    ),
-)
-
 
 def run(job: Job) -> None:
     export = Export(job.required("run", "DIR"))
@@ -26,8 +15,7 @@ def run(job: Job) -> None:
         job.required("input", "FILE"),
         Path(job.required("output", "FILE")).expanduser(),
     )
-    job.allow_only(_SETTINGS, "predict")
-    config = job.config(export.values | job.of_this_machine())
+    config = job.config_of_run(export.values, "predict")
     check_output(output, (".jsonl", ".json"), config.overwrite)
 
     from lever_grpo.stages.devices import launch  # torch loads once the settings hold

@@ -1,9 +1,12 @@
-"""Loading Hugging Face models and tokenizers, by name or from a folder."""
+"""Hugging Face models: loading them by name or from a folder, and running them plainly."""
 
+import contextlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lever_grpo.errors import UserError
 from lever_grpo.seeds import digest
@@ -42,3 +45,45 @@ def choose_dtype(setting: str, device: torch.device) -> torch.dtype:
         return torch.bfloat16 if fast else torch.float32
     dtype: torch.dtype = getattr(torch, setting)
     return dtype
+
+
+def end_ids(name: str, config: Any) -> list[int]:
+    """Every token that ends a reply, by the model's config and its generation config."""
+    from transformers import GenerationConfig
+
+    found = [getattr(config.get_text_config(), "eos_token_id", None)]
+    with contextlib.suppress(OSError):  # it need not have one
+        found.append(GenerationConfig.from_pretrained(name).eos_token_id)
+    return [i for ids in found for i in (ids if isinstance(ids, list) else [ids]) if i is not None]
+
+
+def has_full_attention(model: Any) -> bool:
+    """Whether every layer sees all earlier tokens: no sliding windows, no recurrence."""
+    config = model.config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or ())
+    return kinds == {"full_attention"} if kinds else not getattr(config, "sliding_window", None)
+
+
+def left_padded(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Ids and their mask, [rows, longest]. The mask comes from lengths, so any pad id will do."""
+    width = max(map(len, rows))
+    ids = [[0] * (width - len(row)) + list(row) for row in rows]
+    mask = [[0] * (width - len(row)) + [1] * len(row) for row in rows]
+    return torch.tensor(ids, device=device), torch.tensor(mask, device=device)
+
+
+def generate_greedily(
+    model: Any, ids: Tensor, mask: Tensor, limit: int, ends: Sequence[int] = (), **hooks: Any
+) -> Tensor:
+    """The new tokens of `model.generate`, with none of the checkpoint's own settings."""
+    from transformers import GenerationConfig
+
+    own = model.generation_config
+    model.generation_config = GenerationConfig(
+        do_sample=False, max_new_tokens=limit, eos_token_id=list(ends) or None, pad_token_id=0
+    )
+    try:
+        written: Tensor = model.generate(input_ids=ids, attention_mask=mask, **hooks)
+        return written[:, ids.shape[1] :]
+    finally:
+        model.generation_config = own

@@ -2,8 +2,13 @@
 
 import hashlib
 import json
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from typing import TypeVar
 
 import numpy as np
+
+Item = TypeVar("Item")
 
 
 def digest(*parts: object) -> str:
@@ -17,3 +22,9 @@ def derive_seed(*parts: object) -> int:
 
 def random_for(*parts: object) -> np.random.Generator:
     return np.random.default_rng(derive_seed(*parts))
+
+
+def deal(items: Sequence[Item], sizes: Mapping[str, int], seed: int) -> dict[str, list[Item]]:
+    """Shuffle generated sample data into splits of these sizes."""
+    order = iter(random_for(seed, "sample data").permutation(len(items)))
+    return {name: [items[i] for i in islice(order, size)] for name, size in sizes.items()}

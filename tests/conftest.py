@@ -37,6 +37,11 @@ def llama(tmp_path_factory):
     return models.save_causal(tmp_path_factory.mktemp("llama"))
 
 
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    return models.save_chat(tmp_path_factory.mktemp("chat"))
+
+
 @pytest.fixture
 def server():
     with CopyingServer() as running:

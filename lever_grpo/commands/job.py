@@ -4,12 +4,13 @@ import copy
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import hydra
+from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
@@ -23,8 +24,12 @@ from lever_grpo.config.parse import parse, refuse_idle
 from lever_grpo.config.paths import with_absolute_paths
 from lever_grpo.config.schema import Config
 from lever_grpo.errors import UserError
+from lever_grpo.runs.folder import stored_settings
 
 _COMMAND_KEYS = ("run", "input", "output")
+_OF_THIS_MACHINE = ("cache_dir", "overwrite", "trainer")
+_AS_STORED = "as_stored"
+_MISTAKES = (UserError, HydraException, OmegaConfBaseException, OSError)
 
 
 @dataclass(frozen=True)
@@ -52,14 +57,15 @@ class Job:
             )
         return config
 
-    def of_this_machine(self) -> dict[str, Any]:
-        """The settings that using a finished run does not take over from it."""
-        return {key: self.values[key] for key in ("cache_dir", "overwrite", "trainer")}
-
-    def allow_only(self, sections: Iterable[str], command: str) -> None:
+    def config_of_run(self, stored: Mapping[str, Any], command: str) -> Config:
+        """A finished run's settings, on this machine, with the changes that `command` allows."""
+        run = parse(stored)
+        allowed = run.for_evaluation if command == "evaluate" else run.for_prediction
         for key in self.typed:
-            if not is_within(key, sections):
+            if not is_within(key, allowed):
                 raise UserError(f"{key} would have no effect on {command}.")
+        here = {key: self.values[key] for key in _OF_THIS_MACHINE}
+        return self.config({**stored, **here})
 
 
 def main(config_name: str, run: Callable[[Job], None]) -> None:
@@ -69,17 +75,47 @@ def main(config_name: str, run: Callable[[Job], None]) -> None:
 
     @hydra.main(config_path=str(CONF), config_name=config_name, version_base="1.3")
     def start(composed: DictConfig) -> None:
-        run(_job(composed))
+        try:
+            run(_job(composed))
+        except _MISTAKES as error:
+            if HydraConfig.get().mode == RunMode.MULTIRUN:
+                raise  # Hydra runs the other jobs, and then names this one
+            _exit_with(error)
 
     try:
+        _compose_as_stored()
         start()
-    except (UserError, HydraException, OmegaConfBaseException, OSError) as error:
-        # Every rank raises the same error. Lightning would kill the first before it could speak.
-        if console.is_first_rank():
-            sys.exit(f"Error: {_explain(error)}")
+    except _MISTAKES as error:
+        _exit_with(error)
     except KeyboardInterrupt:
-        console.say("Interrupted. What the reader has scored is cached.")
+        console.say("Interrupted. The cache and the last checkpoint are kept.")
         sys.exit(130)
+
+
+def _exit_with(error: Exception) -> None:
+    # Every rank has the same error. Lightning would kill the first one if another failed earlier.
+    sys.exit(f"Error: {_explain(error)}" if console.is_first_rank() else 0)
+
+
+def _compose_as_stored() -> None:
+    """Hydra takes only the keys that it composes, so a named run's settings become the recipe."""
+    named = dict(argument.partition("=")[::2] for argument in sys.argv[1:])
+    folder = (named.get("run") or named.get("resume") or "").strip("'\"")
+    if (
+        folder
+        and named.get("experiment", _AS_STORED) == _AS_STORED
+        and (values := stored_settings(folder))
+    ):
+        # A group that the user names must stay as Hydra composes it.
+        recipe = {
+            key: value
+            for key, value in values.items()
+            if key not in (*named, "resume", *_OF_THIS_MACHINE)
+        }
+        ConfigStore.instance().store(_AS_STORED, recipe, "experiment", package="_global_")
+        if "experiment" not in named:  # the ranks of a DDP run repeat the line with it
+            first = next(i for i, one in enumerate(sys.argv) if one.startswith(("run=", "resume=")))
+            sys.argv.insert(first, f"experiment={_AS_STORED}")
 
 
 def _job(composed: DictConfig) -> Job:
@@ -88,12 +124,14 @@ def _job(composed: DictConfig) -> Job:
     own = _COMMAND_KEYS if context.job.config_name != "config" else ()
     arguments = {key: values.pop(key) for key in own if key in values}
     keys = [re.split("[=@]", override.lstrip("+~"))[0] for override in context.overrides.task]
+    experiment = context.runtime.choices.get("experiment")
+    implied = [*arguments, *(["experiment"] if experiment == _AS_STORED else [])]
     return Job(
         values=with_absolute_paths(values),
-        typed=[key for key in keys if key not in arguments],
+        typed=[key for key in keys if key not in implied],
         arguments=arguments,
         folder=Path(context.runtime.output_dir),
-        experiment=context.runtime.choices.get("experiment"),
+        experiment=experiment,
         in_multirun=context.mode == RunMode.MULTIRUN,
     )
 
@@ -112,13 +150,14 @@ def _overlay(base: Mapping[str, Any], top: Mapping[str, Any], keys: list[str]) -
 
 def _explain(error: Exception) -> str:
     message = str(error).strip()
-    if isinstance(error, UserError | OSError):
-        return message
     if isinstance(error, MissingMandatoryValue):
         return f"The setting {error.full_key} needs a value."
     if isinstance(error, MissingConfigException) and error.options:
+        options = [one for one in error.options if one != _AS_STORED]
         group, _, name = str(error.missing_cfg_file).rpartition("/")
-        return f"{group}={name} is not one of: {', '.join(error.options)}."
+        return f"{group}={name} is not one of: {', '.join(options)}."
+    if isinstance(error, UserError | OSError):
+        return message
     if mistyped := re.match(r"Could not override '([^']+)'", message):
         return unknown_key(mistyped[1])
     cause = f": {error.__cause__}" if error.__cause__ else ""

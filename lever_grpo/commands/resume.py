@@ -1,5 +1,7 @@
 """Which settings a resumed run may change."""
 
+import math
+
 from lever_grpo.commands.job import Job
 from lever_grpo.config.keys import flatten, is_within
 from lever_grpo.config.parse import parse, with_defaults
@@ -10,7 +12,12 @@ from lever_grpo.runs.folder import RunFolder, plain
 _FREE = (
     *("resume", "overwrite", "cache_dir", "logger", "trainer"),
     *("optimizer.micro_batch_size", "checkpoint.every_seconds"),
-    *(f"model.{key}" for key in ("api_key_env", "concurrency", "timeout", "retries")),
+    *("reward.timeout", "execution.gradient_checkpointing", "sampling.batch_size"),
+    *(
+        f"{server}.{key}"
+        for server in ("model", "judge")
+        for key in ("api_key_env", "concurrency", "timeout", "retries")
+    ),
     # Files may move. Their content is checked against the run's fingerprint.
     *(f"data.{key}" for key in ("train", "val", "test", "rollouts", "embeddings")),
 )
@@ -35,8 +42,15 @@ def resumed_config(job: Job, earlier: RunFolder) -> Config:
 
 def _ends_that_may_move(before: Config, config: Config, earlier: RunFolder) -> list[str]:
     """GRPO's length may change wherever the steps already made stay as they would have been."""
-    begun = earlier.checkpoint("grpo").exists()
-    if begun and (config.lr.name != "constant" or config.grpo.skipped):
+    grpo = config.grpo
+    if not earlier.checkpoint("grpo").exists():
+        return ["grpo.max_steps", "grpo.epochs", "grpo.online_steps"]
+    if config.lr.name != "constant" or grpo.skipped:
         return []
-    epochs = [] if begun and before.grpo.online_steps else ["grpo.epochs"]
-    return ["grpo.max_steps", "grpo.online_steps", *epochs]
+    last = earlier.logged_steps()[-1]
+    fits = {
+        "grpo.max_steps": (grpo.max_steps or math.inf) >= last["stage_step"],
+        "grpo.epochs": (grpo.epochs or math.inf) > last["epoch"] and not before.grpo.online_steps,
+        "grpo.online_steps": grpo.online_steps > before.grpo.online_steps,
+    }
+    return [key for key in fits if fits[key]]

@@ -56,7 +56,7 @@ class Training:
         stages += [] if config.grpo.skipped else [GRPOModule(policy, task, config, estimator)]
         # Only now, with all input read and checked, is anything in the folder replaced.
         run_id = ranks.on_first(lambda: self._claim(task.fingerprint))
-        self.results = Results(scored_by=task.scored_by, fingerprint=task.fingerprint)
+        self.results = Results(task)
         self.journal = ranks.on_all(lambda: Journal(self.folder, config, run_id))
         pipeline = Pipeline(config, policy, task, self.folder, self.journal, self.results)
         pipeline.run([stage for stage in stages if stage is not None])

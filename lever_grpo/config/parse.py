@@ -8,11 +8,12 @@ from pydantic import ValidationError
 
 from lever_grpo.config.files import CONF
 from lever_grpo.config.keys import is_within, unknown_key
+from lever_grpo.config.language import LanguageConfig
 from lever_grpo.config.schema import Config
 from lever_grpo.config.selector import SelectorConfig
 from lever_grpo.errors import UserError
 
-SCHEMAS: dict[str, type[Config]] = {"selector": SelectorConfig}
+SCHEMAS: dict[str, type[Config]] = {"selector": SelectorConfig, "language": LanguageConfig}
 
 
 def parse(values: Mapping[str, Any]) -> Config:

@@ -9,7 +9,7 @@ _PATH_OR_NAME = (  # a value that names nothing local stays as it is: it may be 
     "model.name",
     "selector.encoder",
 )
-_FUNCTIONS = ("advantage.name", "reward.name")
+_FUNCTIONS = ("advantage.name", "reward.name", "reward.functions")
 
 
 def with_absolute_paths(values: dict[str, Any]) -> dict[str, Any]:
@@ -17,7 +17,8 @@ def with_absolute_paths(values: dict[str, Any]) -> dict[str, Any]:
         section, _, name = key.rpartition(".")
         owner = values.get(section) if section else values
         if isinstance(owner, dict) and owner.get(name) and owner.get("kind") != "endpoint":
-            owner[name] = (_function if key in _FUNCTIONS else _path)(owner[name])
+            resolve, value = _function if key in _FUNCTIONS else _path, owner[name]
+            owner[name] = list(map(resolve, value)) if isinstance(value, list) else resolve(value)
     if isinstance(values.get("cache_dir"), str) and not values["cache_dir"].startswith("~"):
         values["cache_dir"] = str(Path(values["cache_dir"]).absolute())
     return values

@@ -1,6 +1,6 @@
 """The types and ranges of the settings that every recipe shares. Their defaults are in conf/."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 Share = Annotated[float, Field(ge=0, le=1)]
+Sources = str | Annotated[list[str], Field(min_length=1)]  # files, folders or data sets
 
 
 class Section(BaseModel):
@@ -56,6 +57,10 @@ class Clip(Section):
 
 class Off(Section):
     name: Literal["none"]
+
+
+class NoKL(Off):
+    beta: float | None = None  # a recipe's, left over when the user turns the KL off
 
 
 class FixedKL(Section):
@@ -105,15 +110,20 @@ class LocalModel(Section):
     trust_remote_code: bool
 
 
-class EndpointModel(Section):
-    kind: Literal["endpoint"]
+class Server(Section):
+    """An OpenAI-compatible one."""
+
     name: str
     base_url: Annotated[str, Field(pattern=r"^https?://")]
-    api: Literal["completions", "chat"]
     api_key_env: str
     concurrency: PositiveInt
     timeout: PositiveFloat
     retries: NonNegativeInt
+
+
+class EndpointModel(Server):
+    kind: Literal["endpoint"]
+    api: Literal["completions", "chat"]
 
 
 class Devices(Section):
@@ -145,9 +155,9 @@ class Wandb(Section):
 
 
 class Data(Section):
-    train: str | None
-    val: str | None
-    test: str | None
+    train: Sources | None
+    val: Sources | None
+    test: Sources | None
     input_column: str | None
     target_column: str | None
     task_column: str | None
@@ -179,6 +189,7 @@ class Grpo(Section):
     ratio: Literal["token", "sequence"]
     reduction: Literal["sequence_mean", "token_mean", "constant", "sequence_sum"]
     entropy_coef: NonNegativeFloat
+    mask_truncated: bool
     resample_rounds: NonNegativeInt
     eval_every: PositiveInt
 
@@ -236,12 +247,23 @@ class Config(Section):
     checkpoint: Checkpoint
     advantage: Advantage
     clip: Annotated[Clip | Off, Field(discriminator="name")]
-    kl: Annotated[FixedKL | AdaptiveKL | Off, Field(discriminator="name")]
+    kl: Annotated[FixedKL | AdaptiveKL | NoKL, Field(discriminator="name")]
     lr: Schedule
     curriculum: Curriculum
     trainer: Devices
     logger: Annotated[Wandb | NoLogger, Field(discriminator="kind")]
 
+    # What the command line may change when a finished run is used.
+    for_prediction: ClassVar[tuple[str, ...]] = (
+        *("cache_dir", "overwrite", "trainer.accelerator"),
+        *("data.input_column", "data.skip_bad_rows"),
+    )
+    for_evaluation: ClassVar[tuple[str, ...]] = (
+        *("trainer", "reward", "data.test", "data.max_test"),
+        *("data.target_column", "data.task_column"),
+    )
+
     def idle_settings(self) -> dict[str, str]:
         """The keys and sections that can have no effect beside the other settings, and why."""
-        return {"lr.floor": "lr=constant does not decay"} if self.lr.name == "constant" else {}
+        idle = {"lr.floor": "lr=constant does not decay"} if self.lr.name == "constant" else {}
+        return idle | ({"kl.beta": "kl=none has no KL term"} if self.kl.name == "none" else {})

@@ -1,7 +1,7 @@
 """The settings of the selector's recipes."""
 
 import string
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import (
     Field,
@@ -80,6 +80,9 @@ class Rce(Section):
     skip_failed_groups: bool
     eval_every: PositiveInt
 
+    title: ClassVar = "RCE"
+    max_steps: ClassVar = None
+
 
 class SelectorReward(Named):
     hard_weight: NonNegativeFloat = 1.0
@@ -97,6 +100,13 @@ class SelectorConfig(Config):
     collect: Collect
     rce: Rce
 
+    for_prediction: ClassVar = (
+        *Config.for_prediction,
+        *("selector.shots", "selector.pool", "selector.pool_size"),
+        *("reader.instruction", "reader.template"),
+    )
+    for_evaluation: ClassVar = (*Config.for_evaluation, *for_prediction, "model", "reader")
+
     @model_validator(mode="after")
     def _files_suffice(self) -> Self:
         if self.data.embeddings and not self.data.rollouts:
@@ -110,6 +120,7 @@ class SelectorConfig(Config):
 
     def idle_settings(self) -> dict[str, str]:
         idle = super().idle_settings()
+        idle["grpo.mask_truncated"] = "a selection is never truncated"
         if self.data.embeddings:
             text = ["model", "reader", "collect", "selector.encoder", "selector.use_answers"]
             text += [f"data.{key}" for key in ("train", "val", "test")]

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from lever_grpo.data.records import BadRows, Record, column_key
+from lever_grpo.config.schema import Sources
+from lever_grpo.data.records import BadRows, Record, column_key, missing_column
 from lever_grpo.data.tables import read_table
 from lever_grpo.errors import UserError
 from lever_grpo.seeds import digest
@@ -24,6 +25,12 @@ class Row:
     answers: tuple[str, ...] = ()  # several when several people answered; repeats count
     task: str = "main"
     where: str = ""
+    family: str = ""  # rows of one family stay on one side of a split
+
+    @property
+    def content(self) -> object:
+        """All that matters to training."""
+        return self.input, self.answers, self.task
 
     @property
     def answer(self) -> str:
@@ -48,7 +55,7 @@ def content_key(text: str) -> str:
     return digest(" ".join(text.casefold().split()))[:24]
 
 
-def read_rows(source: str, split: str, columns: Columns, bad: BadRows) -> list[Row]:
+def read_rows(source: Sources, split: str, columns: Columns, bad: BadRows) -> list[Row]:
     wanted = {"input": _names(columns.input, _INPUTS)}
     wanted |= {"target": _names(columns.target, _TARGETS)} if columns.labelled else {}
     wanted |= {"task": _names(columns.task, ())} if columns.task else {}
@@ -71,14 +78,11 @@ def _names(given: str | None, usual: Sequence[str]) -> list[str]:
     return [column_key(given)] if given else list(usual)
 
 
-def _choose(source: str, role: str, names: list[str], found: list[str]) -> str:
+def _choose(source: Sources, role: str, names: list[str], found: list[str]) -> str:
     for name in names:
         if name in map(column_key, found):
             return name
-    raise UserError(
-        f"{source}: the header has no {role} column named {' or '.join(names)}. "
-        f"It has: {', '.join(name[:40] for name in found[:30])}. Name one with data.{role}_column=."
-    )
+    raise UserError(f"{source}: {missing_column(role, names, found)}.")
 
 
 def _row(record: Record, chosen: dict[str, str]) -> Row:

@@ -1,6 +1,6 @@
 """A row of a user's file, and what happens to one that can't be used."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,26 @@ from lever_grpo.errors import UserError
 class Record:
     where: str  # the file and the row, for messages
     fields: Mapping[str, Any]
+
+    def column(
+        self, given: str | None, usual: Sequence[str], role: str, required: bool = True
+    ) -> str:
+        """The field that the user named, or the first with a usual name; "" if it may be absent."""
+        names = [column_key(given)] if given else usual
+        own = {column_key(name): name for name in self.fields}
+        found = next((own[name] for name in names if name in own), "")
+        if required and not found:
+            raise ValueError(missing_column(role, names, self.fields))
+        return found
+
+    def texts(self, *names: str) -> list[str]:
+        for name in names:
+            if not isinstance(self.fields.get(name), str) or not self.fields[name].strip():
+                raise ValueError(f"{name} is missing or is not text")
+        return [self.fields[name].strip() for name in names]
+
+    def task(self, column: str | None) -> str:
+        return str(self.fields[self.column(column, (), "task")]).strip() if column else "main"
 
 
 class BadRows:
@@ -35,3 +55,11 @@ class BadRows:
 def column_key(name: object) -> str:
     """Headers match whatever their case and the spaces around them."""
     return str(name).strip().casefold()
+
+
+def missing_column(role: str, names: Sequence[str], found: Iterable[str]) -> str:
+    listed = ", ".join([name[:40] for name in found][:30])
+    return (
+        f"there is no {role} column named {' or '.join(names)}. "
+        f"It has: {listed}. Name one with data.{role}_column=NAME"
+    )

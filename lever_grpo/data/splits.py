@@ -1,7 +1,9 @@
 """Training, validation and test rows that share nothing, whatever order the files are in."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from lever_grpo import console
 from lever_grpo.config.schema import Data
@@ -12,33 +14,55 @@ from lever_grpo.seeds import digest
 _HELD_OUT_SHARE = {"test": 0.2, "val": 0.15}
 
 
+R = TypeVar("R", bound=Row)
+
+
 @dataclass(frozen=True)
-class Splits:
-    train: list[Row]
-    val: list[Row]
-    test: list[Row]
+class Splits(Generic[R]):
+    train: list[R]
+    val: list[R]
+    test: list[R]
 
     @property
     def fingerprint(self) -> str:
         return digest(*map(fingerprint, (self.train, self.val, self.test)))[:16]
 
 
+def changed_since(settings: Data) -> UserError:
+    return UserError(
+        f"The run's test rows can't be split off {settings.train or 'the sample data'} again: the "
+        "rows or data.max_test have changed. Name a file with data.test=."
+    )
+
+
 def fingerprint(rows: Sequence[Row]) -> str:
-    return digest([(row.input, row.answers, row.task) for row in rows])[:16]
+    return digest([row.content for row in rows])[:16]
 
 
 def make_splits(
-    train: list[Row], val: list[Row] | None, test: list[Row] | None, settings: Data
-) -> Splits:
+    train: list[R], val: list[R] | None, test: list[R] | None, settings: Data
+) -> Splits[R]:
     train = _without([*(val or []), *(test or [])], shuffled(train, settings.seed))
     held_out = {}
     for name, rows, most in (("test", test, settings.max_test), ("val", val, settings.max_val)):
         if rows is None:
-            count = held_out_size(name, len(train), most, settings.train)
-            rows, train = train[:count], _without(train[:count], train[count:])
-            console.say(f"No data.{name}: holding out {count} training rows (data.seed decides).")
+            rows = [row for own in _by_task(train) for row in _hold_out(own, name, most, settings)]
+            taken = set(map(id, rows))
+            train = _without(rows, [row for row in train if id(row) not in taken])
+            console.say(f"No data.{name}: holding out {len(rows)} training rows, by data.seed.")
         held_out[name] = subset(rows, name, most, settings.seed)
     return Splits(subset(train, "train", settings.max_train, settings.seed), **held_out)
+
+
+def _hold_out(rows: list[R], name: str, most: int | None, settings: Data) -> list[R]:
+    """From one task's shuffled rows."""
+    families = sorted(
+        {row.family for row in rows} - {""}, key=lambda one: digest(settings.seed, one)
+    )
+    if not families:
+        return rows[: held_out_size(name, len(rows), most, settings.train)]
+    chosen = set(families[: held_out_size(name, len(families), None, settings.train)])
+    return [row for row in rows if row.family in chosen]
 
 
 def held_out_size(name: str, available: int, most: int | None, source: object) -> int:
@@ -47,18 +71,25 @@ def held_out_size(name: str, available: int, most: int | None, source: object) -
     return min(max(round(available * _HELD_OUT_SHARE[name]), 1), most or available)
 
 
-def subset(rows: list[Row], name: str, most: int | None, seed: int) -> list[Row]:
+def subset(rows: list[R], name: str, most: int | None, seed: int) -> list[R]:
+    """Tasks take turns, so that a cap leaves room for each of them."""
     if most is not None and len(rows) > most:
         console.say(f"Using {most} of {len(rows)} {name} rows (data.max_{name}=null uses all).")
-    return shuffled(rows, seed)[:most]
+    turns = itertools.zip_longest(*_by_task(shuffled(rows, seed)))
+    return [row for turn in turns for row in turn if row is not None][:most]
 
 
-def shuffled(rows: list[Row], seed: int) -> list[Row]:
+def shuffled(rows: list[R], seed: int) -> list[R]:
     """Ordered by a hash of the content, so a file sorted by class gives the same order."""
-    return sorted(rows, key=lambda row: (digest(seed, row.key), row.input, row.answers))
+    return sorted(rows, key=lambda row: (digest(seed, row.key), row.input, str(row.content)))
 
 
-def _without(held_out: list[Row], train: list[Row]) -> list[Row]:
+def _by_task(rows: list[R]) -> list[list[R]]:
+    tasks = sorted({row.task for row in rows})
+    return [[row for row in rows if row.task == task] for task in tasks] or [[]]
+
+
+def _without(held_out: list[R], train: list[R]) -> list[R]:
     keys = {row.key for row in held_out}
     if leaked := [row for row in train if row.key in keys]:
         console.warn(

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
+from lever_grpo.config.schema import Sources
 from lever_grpo.data.delimited import read_delimited
 from lever_grpo.data.files import parse_json, read_text
 from lever_grpo.data.records import BadRows, Record
@@ -17,11 +18,16 @@ _SUFFIXES = (*_DELIMITED, *_JSON, ".parquet")
 _HUB = re.compile(r"(?:hf:)?(?P<name>[^:@]+)(?::(?P<subset>[^@]+))?(?:@(?P<split>.+))?")
 
 
-def read_table(source: str, split: str, expected: Collection[str], bad: BadRows) -> list[Record]:
+def read_table(given: Sources, split: str, expected: Collection[str], bad: BadRows) -> list[Record]:
     """`expected` holds column names that help to find a header; `split` is for the Hub."""
+    sources = [given] if isinstance(given, str) else given
+    return [record for source in sources for record in _read_source(source, split, expected, bad)]
+
+
+def _read_source(source: str, split: str, expected: Collection[str], bad: BadRows) -> list[Record]:
     path = Path(source).expanduser()
     if is_hub_name(source):
-        records = _read_hub(source, split)
+        records = _read_hub(source, "validation" if split == "val" else split)
     elif path.is_dir():
         records = [record for file in _files_in(path) for record in _read(file, expected, bad)]
     else:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from lever_grpo.config.schema import Config
+from lever_grpo.runs.folder import Export
 
 if TYPE_CHECKING:
     import torch
@@ -28,7 +29,7 @@ class Recipe(Protocol):
     ) -> "StageModule | None": ...
 
     def reopen(
-        self, config: Any, export: Path, device: "torch.device"
+        self, config: Any, export: Export, device: "torch.device"
     ) -> "tuple[Policy[Any], Task[Any]]":
         """The trained policy, and a task that holds the test data."""
 

@@ -7,7 +7,7 @@ import torch
 
 from lever_grpo.config.functions import bind
 from lever_grpo.config.selector import SelectorConfig
-from lever_grpo.data.splits import Splits, fingerprint
+from lever_grpo.data.splits import Splits
 from lever_grpo.data.tensors import read_matrix
 from lever_grpo.errors import UserError
 from lever_grpo.policies.protocol import Policy
@@ -46,23 +46,17 @@ def reader_task(config: SelectorConfig, device: torch.device) -> ReaderTask:
 
 
 def reopen(
-    config: SelectorConfig, export: Path, device: torch.device
+    config: SelectorConfig, export: Export, device: torch.device
 ) -> tuple[SelectorPolicy, Task[Query]]:
-    bank = files.read_bank(export, has_text=not config.data.embeddings)
-    policy = _policy(config, bank, export).to(device)
+    bank = files.read_bank(export.path, has_text=not config.data.embeddings)
+    policy = _policy(config, bank, export.path).to(device)
     if bank.rows is None:
-        return policy, StoredTask(config, bank, _reward(config))
+        task = StoredTask(config, bank, _reward(config))
+        if task.fingerprint != export.fingerprint:
+            raise UserError(f"{config.data.rollouts} no longer gives the run's held-out queries.")
+        return policy, task
     sources = Sources(config, _reward(config), device)
-    if config.data.test:
-        test = sources.test_rows()
-    else:
-        splits = sources.splits()
-        if fingerprint(splits.train) != fingerprint(bank.rows):
-            raise UserError(
-                f"The run's test rows can't be split off {config.data.train} again: the file or "
-                "data.max_test has changed. Name a file with data.test=."
-            )
-        test = splits.test
+    test = sources.test_rows(bank.rows)
     reader, encoder = sources.reader(bank.rows), _encoder(config, device)
     return policy, ReaderTask(config, Splits([], [], test), bank, encoder, reader, sources.reward)
 

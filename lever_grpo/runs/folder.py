@@ -64,6 +64,11 @@ class RunFolder:
             raise UserError(f"{self.path} is not a run folder: it has no config.yaml.")
         return _read_yaml(self.path / "config.yaml")
 
+    def logged_steps(self) -> list[dict[str, Any]]:
+        """Without a last line that a crash has cut short."""
+        text = self.metrics.read_text() if self.metrics.exists() else ""
+        return [files.parse_json(line, self.metrics) for line in text.split("\n")[:-1]]
+
     def write_summary(self, summary: dict[str, Any]) -> None:
         files.write_json(self.path / "summary.json", {"format_version": FORMAT_VERSION, **summary})
 
@@ -73,18 +78,25 @@ class RunFolder:
 
     def read_predictions(self, entry: str, split: str) -> list[Prediction]:
         path = self.path / "predictions" / f"{entry}.{split}.jsonl"
-        rows = files.read_jsonl(path)
-        files.check_version(rows[0], FORMAT_VERSION, path)
+        rows = files.read_jsonl(path) if path.exists() else []
+        for row in rows[:1]:
+            files.check_version(row, FORMAT_VERSION, path)
         return [
             Prediction(**{k: v for k, v in row.items() if k != "format_version"}) for row in rows
         ]
 
-    def write_export(self, write: Callable[[Path], None], config: Config, stage: str) -> None:
+    def forget_predictions(self, entry: str) -> None:
+        for path in self.path.glob(f"predictions/{entry}.*.jsonl"):
+            path.unlink()
+
+    def write_export(
+        self, write: Callable[[Path], None], config: Config, about: dict[str, str]
+    ) -> None:
         """The export holds the settings that it needs, so it can be moved on its own."""
         with files.replacing(self.export) as draft:
             draft.mkdir()
             write(draft)
-            _write_yaml(draft / "lever_grpo.yaml", {"stage": stage, "config": plain(config)})
+            _write_yaml(draft / "lever_grpo.yaml", {**about, "config": plain(config)})
 
     def checkpoint(self, stage: str) -> Path:
         return self.path / "checkpoints" / f"{stage}.pt"
@@ -102,7 +114,15 @@ class Export:
             raise UserError(f"{root} holds no finished run. {hint}")
         stored = _read_yaml(self.path / "lever_grpo.yaml")
         self.stage: str = stored["stage"]
+        self.fingerprint: str = stored["data_fingerprint"]
         self.values = with_defaults(stored["config"])
+
+
+def stored_settings(path: str) -> dict[str, Any] | None:
+    """Those of a run folder or an export, if it is one."""
+    root = Path(path).expanduser()
+    places = (root / "config.yaml", root / "lever_grpo.yaml", root / "export" / "lever_grpo.yaml")
+    return next((with_defaults(_read_yaml(f)["config"]) for f in places if f.is_file()), None)
 
 
 def plain(config: Config) -> dict[str, Any]:

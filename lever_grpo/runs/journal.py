@@ -7,7 +7,7 @@ from typing import Any
 
 from lever_grpo import ranks
 from lever_grpo.config.schema import Config, Wandb
-from lever_grpo.data.files import write_text
+from lever_grpo.data.files import write_jsonl
 from lever_grpo.groups import Prediction
 from lever_grpo.runs.folder import FORMAT_VERSION, RunFolder
 from lever_grpo.runs.tracking import Tracker
@@ -17,7 +17,7 @@ class Journal:
     """Only the first rank writes. `step` counts optimiser steps across both stages, from 1."""
 
     def __init__(self, folder: RunFolder, config: Config, run_id: str) -> None:
-        self.path = folder.metrics
+        self.folder = folder
         self.writes = ranks.index() == 0
         self.tracker = None
         if self.writes and isinstance(config.logger, Wandb):
@@ -25,10 +25,9 @@ class Journal:
 
     def rewind(self, step: int) -> None:
         """Forget the steps after a checkpoint, since they are about to be made again."""
-        if self.writes and self.path.exists():
-            whole_lines = self.path.read_text().split("\n")[:-1]
-            kept = [line + "\n" for line in whole_lines if json.loads(line)["step"] <= step]
-            write_text(self.path, "".join(kept))
+        if self.writes:
+            kept = [line for line in self.folder.logged_steps() if line["step"] <= step]
+            write_jsonl(self.folder.metrics, kept)
 
     def log_step(self, stage: str, step: int, metrics: Mapping[str, Any]) -> None:
         if not self.writes:
@@ -37,7 +36,7 @@ class Journal:
             k: v if v is None or math.isfinite(v) else None for k, v in sorted(metrics.items())
         }
         line = {"format_version": FORMAT_VERSION, "stage": stage, "step": step, **finite}
-        with self.path.open("a") as file:
+        with self.folder.metrics.open("a") as file:
             file.write(json.dumps(line) + "\n")
         if self.tracker:
             self.tracker.log({"stage": stage, **metrics}, step)

@@ -1,66 +1,79 @@
 """What a run measured: for summary.json, and as the table that ends it."""
 
 import platform
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from lever_grpo.groups import Prediction
-from lever_grpo.runs.statistics import estimate, paired_gain, scores_of, summarise
+from lever_grpo.runs.statistics import estimate, paired_gain, scores_of
+from lever_grpo.tasks.protocol import Task
 
-_PACKAGES = ("lever-grpo", "torch", "transformers", "pytorch-lightning", "hydra-core")
+_PACKAGES = ("lever-grpo", "torch", "transformers", "peft", "pytorch-lightning", "hydra-core")
 
 
 @dataclass
 class Results:
     """Predictions by entry: a baseline's name, `start`, `pretrain` or `grpo`."""
 
+    task: Task[Any] | None = None  # None in a run that failed before it had one
     test: dict[str, list[Prediction]] = field(default_factory=dict)
     val: dict[str, list[Prediction]] = field(default_factory=dict)
     titles: dict[str, str] = field(default_factory=dict)
     stages: dict[str, dict[str, Any]] = field(default_factory=dict)
-    scored_by: str | None = None
-    fingerprint: str | None = None
 
     def summary(self, status: str, seed: int) -> dict[str, Any]:
         return {
             "status": status,
-            "eval": {entry: summarise(rows) for entry, rows in self.test.items()},
-            "val": {entry: summarise(rows) for entry, rows in self.val.items()},
+            "eval": self._metrics(self.test),
+            "val": self._metrics(self.val),
             "stages": self.stages,
-            "scored_by": self.scored_by,
+            "scored_by": self.task and self.task.scored_by,
             "seed": seed,
-            "data_fingerprint": self.fingerprint,
+            "data_fingerprint": self.task and self.task.fingerprint,
             "versions": _versions(),
         }
 
     def show(self) -> None:
+        assert self.task is not None
         console = Console(markup=False, highlight=False, emoji=False)
-        console.print(self._table())
+        console.print(self._main_table())
+        if self.task.headline:
+            console.print(self._task_table(self.task.headline))
         count = len(next(iter(self.test.values())))
-        lines = [f"{count} test examples. Scores are {self.scored_by}.", *self._verdict()]
+        lines = [f"{count} test examples. Scores are {self.task.scored_by}.", *self._verdict()]
         console.print("\n".join(lines), soft_wrap=True)
 
-    def _table(self) -> Table:
-        table = Table(box=box.SIMPLE_HEAD)
-        table.add_column("")
-        for name in ["test accuracy", "95% interval", "test reward"] + ["val accuracy"] * bool(
-            self.val
-        ):
-            table.add_column(name, justify="right")
+    def _metrics(self, entries: dict[str, list[Prediction]]) -> dict[str, dict[str, float]]:
+        return {entry: self.task.summarise(rows) for entry, rows in entries.items() if self.task}
+
+    def _main_table(self) -> Table:
+        test, val = self._metrics(self.test), self._metrics(self.val)
+        table = _table(
+            "test accuracy", "95% interval", "test reward", *["val accuracy"] * bool(val)
+        )
         for entry, rows in self.test.items():
             accuracy = estimate(list(scores_of(rows, "accuracy").values()))
             table.add_row(
                 self.titles.get(entry, entry),
                 f"{100 * accuracy.mean:.1f}",
                 f"{100 * max(accuracy.low, 0):.1f} to {100 * min(accuracy.high, 1):.1f}",
-                f"{summarise(rows)['reward']:.4g}",
-                *([f"{100 * summarise(self.val[entry])['accuracy']:.1f}"] if self.val else []),
+                f"{test[entry]['reward']:.3f}",
+                *([f"{100 * val[entry]['accuracy']:.1f}"] if val else []),
             )
+        return table
+
+    def _task_table(self, names: Sequence[str]) -> Table:
+        test = self._metrics(self.test)
+        table = _table(*(self.titles.get(entry, entry) for entry in test))
+        for name in names:
+            if all(name in metrics for metrics in test.values()):
+                table.add_row(name, *(f"{metrics[name]:.3g}" for metrics in test.values()))
         return table
 
     def _verdict(self) -> list[str]:
@@ -80,6 +93,10 @@ class Results:
                 f"{100 * gain.low:+.1f} to {100 * gain.high:+.1f}, paired): {reading}."
             )
         return lines
+
+
+def _table(*headers: str) -> Table:
+    return Table("", *(Column(name, justify="right") for name in headers), box=box.SIMPLE_HEAD)
 
 
 def _versions() -> dict[str, str]:

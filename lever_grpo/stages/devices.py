@@ -22,7 +22,12 @@ def launch(settings: Devices) -> torch.device:
         )
     if settings.strategy == "single":
         return torch.device("cuda:0" if _accelerator(settings) == "cuda" else "cpu")
-    fabric = Fabric(_accelerator(settings), "ddp", settings.devices, settings.num_nodes)
+    fabric = Fabric(
+        accelerator=_accelerator(settings),
+        strategy="ddp",
+        devices=settings.devices,
+        num_nodes=settings.num_nodes,
+    )
     fabric.launch()
     return fabric.device
 

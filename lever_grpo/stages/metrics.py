@@ -1,12 +1,16 @@
-"""What a step's groups looked like."""
+"""What a GRPO step's groups and scores looked like."""
 
 from collections.abc import Iterable, Sequence
 from statistics import fmean, pstdev
 
+import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from lever_grpo.algorithm import is_live
-from lever_grpo.groups import Group
+from lever_grpo.algorithm.loss import Loss
+from lever_grpo.groups import Group, Sample
+from lever_grpo.policies.protocol import Scores
 from lever_grpo.stages.module import Metrics
 
 
@@ -29,6 +33,20 @@ def advantage_metrics(advantages: Sequence[Tensor]) -> Metrics:
     }
 
 
+def scoring_metrics(
+    loss: Loss, scores: Scores, old: Tensor, samples: Sequence[Sample], rows: list[int]
+) -> dict[str, Tensor]:
+    """A micro-batch's part of each mean over the actions of `samples`, the whole step's."""
+    watched = {"ratio": loss.ratio, "clipped": loss.clipped, "entropy": scores.entropy}
+    if scores.kl is not None:
+        watched["kl"] = scores.kl
+    if sampled := [torch.tensor(own) for row in rows if (own := samples[row].log_probs)]:
+        watched["logprob_gap"] = (pad_sequence(sampled, batch_first=True).to(old) - old).abs()
+    actions = sum(len(sample.actions) for sample in samples)
+    parts = {name: (values * scores.mask).sum() / actions for name, values in watched.items()}
+    return {"loss": loss.total, "loss/policy": loss.policy, **parts}
+
+
 def _describe(groups: Sequence[Group]) -> Metrics:
     samples = [sample for group in groups for sample in group.samples]
     scored = [
@@ -36,7 +54,9 @@ def _describe(groups: Sequence[Group]) -> Metrics:
     ]
     rewards = [outcome.reward for outcome in scored if outcome.reward is not None]
     terms = sorted({name for outcome in scored for name in outcome.terms})
+    notes = sorted({name for outcome in scored for name in outcome.notes})
     return {
+        **{f"logged/{n}": _mean(o.notes[n] for o in scored if n in o.notes) for n in notes},
         "reward/mean": _mean(rewards),
         "reward/std": pstdev(rewards) if rewards else None,
         **{f"reward/terms/{t}": _mean(o.terms[t] for o in scored if t in o.terms) for t in terms},

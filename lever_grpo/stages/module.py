@@ -28,7 +28,7 @@ class StageModule(LightningModule):
     """`training_step` returns {"steps": [...]}: the metrics of each optimiser step it made."""
 
     stage: ClassVar[Stage]
-    headline: ClassVar[tuple[str, ...]]  # the metrics beside the progress bar
+    headline: ClassVar[Sequence[tuple[str, str]]]  # labels and metrics, for the progress bar
     title: str
     eval_every: int
     plan: list[Batch]

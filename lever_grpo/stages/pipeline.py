@@ -3,21 +3,19 @@
 A resumed run goes the same way. Each stage picks up its own checkpoint and runs what is left.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lever_grpo import console, ranks
 from lever_grpo.config.schema import Config
-from lever_grpo.errors import UserError
 from lever_grpo.groups import Prediction
 from lever_grpo.policies.protocol import Policy
 from lever_grpo.runs import checkpoints
 from lever_grpo.runs.folder import RunFolder
 from lever_grpo.runs.journal import Journal
 from lever_grpo.runs.results import Results
-from lever_grpo.runs.statistics import summarise
 from lever_grpo.stages.devices import make_trainer
 from lever_grpo.stages.module import StageModule
 from lever_grpo.stages.supervisor import Supervisor
@@ -44,16 +42,16 @@ class Pipeline:
         self.steps = 0  # of the stages that have ended
 
     def run(self, stages: Sequence[StageModule]) -> None:
-        ours = partial(self.task.evaluate, self.policy)
-        for entry, predictor in {**self.task.baselines(), "start": ours}.items():
+        for entry, predictor in self.task.contenders("start", self.policy).items():
             val = self._evaluate(entry, predictor)
-            score(val, self.config.checkpoint.metric)  # a wrong name should fail now
-        self._log_validation(0, summarise(val), val)
+        score(self.task, val, self.config.checkpoint.metric)  # a wrong name should fail now
+        self._log_validation(0, self.task.summarise(val), val)
         for module in stages:
             kept = self._train(module, val)
             self.results.titles[entry := module.stage] = f"after {module.title}"
-            val = self._evaluate(entry, ours, kept)
-        ranks.on_first(lambda: self.folder.write_export(self.policy.export, self.config, entry))
+            val = self._evaluate(entry, partial(self.task.evaluate, self.policy), kept)
+        about = {"stage": entry, "data_fingerprint": self.task.fingerprint}
+        ranks.on_first(lambda: self.folder.write_export(self.policy.export, self.config, about))
 
     def _train(self, module: StageModule, val: list[Prediction]) -> list[Prediction]:
         """Load the weights that validation prefers into the policy; give their results."""
@@ -65,13 +63,9 @@ class Pipeline:
         module.prepare(saved)
         if saved is not None:
             keeper.restore(saved["best"])
-        if module.steps_done > module.total_steps:
-            raise UserError(
-                f"{path} is at step {module.steps_done}, past the end that is asked for."
-            )
         if not module.finished:
             self._fit(module, keeper, path)
-        # After the checkpoint, so that a run resumed with a later end equals one that never stopped.
+        # After the checkpoint, so that a run resumed with a later end equals an unbroken one.
         keeper.validate(module.steps_done)
         self.policy.load_weights(keeper.best.weights)
         self.steps += module.steps_done
@@ -84,6 +78,7 @@ class Pipeline:
         return keeper.best.predictions
 
     def _fit(self, module: StageModule, keeper: Keeper, checkpoint: Path) -> None:
+        ranks.on_first(lambda: self.folder.forget_predictions(module.stage))
         self.journal.rewind(self.steps + module.steps_done)
         with console.progress(module.title, module.total_steps) as advance:
             advance(module.steps_done)
@@ -97,15 +92,23 @@ class Pipeline:
     ) -> list[Prediction]:
         title = f"Evaluating {self.results.titles.get(entry, entry)}"
         with console.progress(title, len(self.task.val) + len(self.task.test)) as advance:
-            val = val or predict(predictor, self.task.val)
+            val = self._predict(entry, "val", lambda: val or predict(predictor, self.task.val))
             advance(len(val))
-            test = predict(predictor, self.task.test)
-            advance(len(test), f"val accuracy {100 * summarise(val)['accuracy']:.1f}")
+            test = self._predict(entry, "test", lambda: predict(predictor, self.task.test))
+            advance(len(test), f"val accuracy {100 * self.task.summarise(val)['accuracy']:.1f}")
         self.results.val[entry], self.results.test[entry] = val, test
-        ranks.on_first(partial(self.folder.write_predictions, entry, "val", val))
-        ranks.on_first(partial(self.folder.write_predictions, entry, "test", test))
-        self.journal.log_evaluation(f"test/{entry}", self.steps, summarise(test), test)
+        self.journal.log_evaluation(f"test/{entry}", self.steps, self.task.summarise(test), test)
         return val
+
+    def _predict(
+        self, entry: str, split: str, make: Callable[[], list[Prediction]]
+    ) -> list[Prediction]:
+        """A resumed run finds those that it has made already."""
+        predictions = ranks.on_first(lambda: self.folder.read_predictions(entry, split))
+        if not predictions:
+            predictions = make()
+            ranks.on_first(lambda: self.folder.write_predictions(entry, split, predictions))
+        return predictions
 
     def _log_validation(self, step: int, metrics: dict[str, float], rows: list[Prediction]) -> None:
         self.journal.log_evaluation("val", self.steps + step, metrics, rows)

@@ -1,6 +1,10 @@
-"""The stage before GRPO: reward-weighted cross-entropy on stored groups."""
+"""The stage before GRPO: reward-weighted cross-entropy on stored groups.
+
+SFT is the case where each group is one target.
+"""
 
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 import torch
@@ -8,6 +12,7 @@ from torch import Tensor
 
 from lever_grpo import console
 from lever_grpo.algorithm import rce_loss, rce_temperature, rce_weights
+from lever_grpo.config.language import Sft
 from lever_grpo.config.schema import Config
 from lever_grpo.config.selector import Rce
 from lever_grpo.policies.protocol import Policy, Scores
@@ -19,14 +24,15 @@ from lever_grpo.tasks.protocol import Task
 
 class PretrainModule(StageModule):
     stage = "pretrain"
-    headline = ("loss",)
-    title = "RCE"
+    headline = (("loss", "loss"),)
 
-    def __init__(self, policy: Policy[Any], task: Task[Any], config: Config, settings: Rce) -> None:
+    def __init__(
+        self, policy: Policy[Any], task: Task[Any], config: Config, settings: Rce | Sft
+    ) -> None:
         super().__init__(policy, config)
         self.task = task
         self.settings = settings
-        self.eval_every = settings.eval_every
+        self.title, self.eval_every = settings.title, settings.eval_every
 
     def prepare(self, saved: Mapping[str, Any] | None) -> None:
         super().prepare(saved)
@@ -37,13 +43,14 @@ class PretrainModule(StageModule):
         ]
         self.plan = []
         if self.groups:
-            self.plan += batches(
+            drawn = batches(
                 [group.example for group in self.groups],
                 self.settings.prompts_per_step,
                 seed=(self.config.seed, self.stage),
                 mix=self.config.tasks,
                 epochs=self.settings.epochs,
             )
+            self.plan += islice(drawn, self.settings.max_steps)
         else:
             console.warn(f"None of the {len(stored)} groups has a correct sample for {self.title}.")
         self.total_steps = len(self.plan)
@@ -54,10 +61,12 @@ class PretrainModule(StageModule):
         tau = rce_temperature(index, self.total_steps, settings.temp_start, settings.temp_end)
         weights = torch.cat([rce_weights(group.rewards, tau) for group in groups])  # [rows]
         weights = (weights * self.task_weights(groups) / len(groups)).to(self.device)
+        actions = sum(len(sample.actions) for group in groups for sample in group.samples)
 
         def loss_part(scores: Scores, rows: list[int]) -> tuple[Tensor, dict[str, Tensor]]:
             loss = rce_loss(scores.log_probs, scores.mask, weights[rows])
-            return loss, {"loss": loss}
+            surprise = -scores.log_probs.where(scores.mask, 0).sum()
+            return loss, {"loss": loss, "loss/per_action": surprise / actions}
 
         metrics = group_metrics(groups) | {"epoch": batch.epoch, "temperature": tau, "kl": None}
         return {"steps": [metrics | self.update(groups, loss_part, settings.lr)]}

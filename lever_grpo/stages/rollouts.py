@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain, islice
 from typing import Any
 
 from lever_grpo import console, ranks
@@ -11,7 +12,7 @@ from lever_grpo.config.schema import Config
 from lever_grpo.groups import Example, Group, Outcome, Sample
 from lever_grpo.policies.protocol import Policy
 from lever_grpo.seeds import derive_seed, random_for
-from lever_grpo.stages.plan import Batch
+from lever_grpo.stages.plan import Batch, batches
 from lever_grpo.tasks.protocol import Task
 
 Timer = Callable[[str], AbstractContextManager[None]]
@@ -26,6 +27,7 @@ class Rollouts:
     def __init__(self, policy: Policy[Any], task: Task[Any], config: Config, timed: Timer) -> None:
         self.policy = policy
         self.task = task
+        self.config = config
         self.seed = config.seed
         self.settings = config.grpo
         self.timed = timed
@@ -33,6 +35,22 @@ class Rollouts:
     @cached_property
     def stored(self) -> list[Group]:
         return self.task.stored_groups()
+
+    def plan(self, success: Sequence[float] | None) -> list[Batch]:
+        """The stage's batches: its epochs, then any online steps, as far as `max_steps` allows."""
+        settings, online = self.settings, self.settings.mode == "online"
+        size, updates = settings.prompts_per_step, settings.updates_per_rollout
+        draw = partial(batches, size=size, seed=(self.seed, "grpo"), mix=self.config.tasks)
+        epochs = draw(
+            self.task.train if online else [group.example for group in self.stored],
+            epochs=settings.epochs,
+            online=online,
+            curriculum=self.config.curriculum,
+            success=success,
+        )
+        fresh = draw(self.task.train, epochs=None, first_epoch=settings.epochs or 0, online=True)
+        whole = chain(epochs, islice(fresh, settings.online_steps // updates))
+        return list(islice(whole, settings.max_steps and settings.max_steps // updates))
 
     def for_batch(self, batch: Batch, index: int) -> tuple[list[Group], int]:
         """The batch's groups, and how many tied ones were replaced to get them."""
@@ -50,7 +68,9 @@ class Rollouts:
         return groups, replaced
 
     def success_rates(self) -> list[float]:
-        """Each training example's share of correct samples under the present policy."""
+        """Each example's share of correct samples: stored ones, or else the present policy's."""
+        if self.settings.mode == "offline":
+            return [group.success for group in self.stored]
         examples, size = self.task.train, self.settings.prompts_per_step
         rates: list[float] = []
         with console.progress("Measuring difficulty", len(examples)) as advance:

@@ -52,5 +52,5 @@ class Supervisor(Callback):
             self._saved_at = time.monotonic()
 
     def _note(self, metrics: dict[str, Any]) -> str:
-        shown = self.module.headline
-        return "  ".join(f"{k} {metrics[k]:.3f}" for k in shown if metrics.get(k) is not None)
+        shown = [(label, metrics.get(key)) for label, key in self.module.headline]
+        return " ".join(f"{label} {value:.2f}" for label, value in shown if value is not None)

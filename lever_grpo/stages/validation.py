@@ -11,7 +11,6 @@ from lever_grpo import ranks
 from lever_grpo.errors import UserError
 from lever_grpo.groups import Prediction
 from lever_grpo.policies.protocol import Policy, Weights
-from lever_grpo.runs.statistics import summarise
 from lever_grpo.tasks.protocol import Predictor, Task
 
 Report = Callable[[int, dict[str, float], list[Prediction]], None]
@@ -25,8 +24,8 @@ def predict(predictor: Predictor[Any], examples: Sequence[Any]) -> list[Predicti
     return predictions
 
 
-def score(predictions: Sequence[Prediction], metric: str) -> float:
-    metrics = summarise(predictions)
+def score(task: Task[Any], predictions: Sequence[Prediction], metric: str) -> float:
+    metrics = task.summarise(predictions)
     if metric not in metrics:
         raise UserError(f"checkpoint.metric={metric} is not one of: {', '.join(metrics)}.")
     return metrics[metric]
@@ -61,8 +60,11 @@ class Keeper:
             return
         predictions = predict(partial(self.task.evaluate, self.policy), self.task.val)
         self.latest = Candidate(step, self.policy.weights(), predictions)
-        self.report(step, summarise(predictions) | self.change(self.latest), predictions)
-        if score(predictions, self.metric) >= score(self.best.predictions, self.metric):
+        self.report(step, self.task.summarise(predictions) | self.change(self.latest), predictions)
+        new, best = (
+            score(self.task, one.predictions, self.metric) for one in (self.latest, self.best)
+        )
+        if new >= best:
             self.best = self.latest
 
     def change(self, now: Candidate) -> dict[str, float]:

@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Generic
 
 from lever_grpo.groups import Group, Outcome, Prediction, Sample
 from lever_grpo.policies.protocol import E, Policy
+from lever_grpo.runs.statistics import summarise
 
 Predictor = Callable[[Sequence[E]], list[Prediction]]
 
@@ -16,6 +18,7 @@ class Task(ABC, Generic[E]):
     test: Sequence[E]
     fingerprint: str  # changes whenever the data does
     scored_by: str  # completes "Scores are ..." under the results
+    headline: Sequence[str] = ()  # further metrics to show there
 
     @abstractmethod
     def judge(
@@ -33,3 +36,14 @@ class Task(ABC, Generic[E]):
     def baselines(self) -> Mapping[str, Predictor[E]]:
         """What a user could do without training, by name."""
         return {}
+
+    def contenders(self, entry: str, policy: Policy[E]) -> dict[str, Predictor[E]]:
+        """The baselines, and then the policy under the name `entry`."""
+        return {**self.baselines(), entry: partial(self.evaluate, policy)}
+
+    def summarise(self, predictions: Sequence[Prediction]) -> dict[str, float]:
+        """A task adds the metrics that are not means of its examples' scores."""
+        return summarise(predictions)
+
+    def begin_step(self, step: int, steps: int, epoch: int) -> None:
+        """For rewards that depend on how far GRPO has come."""

@@ -7,6 +7,10 @@ from tests.support.commands import command, finish, refusal, start
 SHORT = ("rce.epochs=1", "grpo.epochs=1")
 
 
+def hear_interrupts():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore them
+
+
 def test_collected_groups_train_as_those_made_in_the_run_do(train, text_task, tmp_path):
     file = tmp_path / "groups.json"
     command("collect", *text_task, f"output={file}")
@@ -37,16 +41,16 @@ def test_an_interrupted_collect_loses_nothing_that_it_scored(planted_data, serve
             killed.wait(60)
 
     server.interfere = stall
-    process = start("collect", *settings)
+    process = start("collect", *settings, preexec_fn=hear_interrupts)
     assert stalled.wait(120)
     process.send_signal(signal.SIGINT)
     threading.Timer(1, killed.set).start()
     assert "Traceback" not in finish(process, status=130)
     assert not (tmp_path / "groups.json").exists()
 
-    answered = {request["prompt"] for request in server.requests[:15]}
+    answered = {request["prompt"] for request in server.requests[:16]}
     server.requests, server.interfere = [], lambda _: None
     command("collect", *settings)
     assert not answered & {request["prompt"] for request in server.requests}
-    assert len(server.requests) >= 24
+    assert len(server.requests) == 40 - 16
     assert len(json.loads((tmp_path / "groups.json").read_text())) == 1 + 10

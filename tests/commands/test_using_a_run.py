@@ -71,6 +71,7 @@ def test_a_run_on_embeddings_is_used_with_embeddings(train, stored_task, tmp_pat
         ("evaluate", "needs run=DIR"),
         ("evaluate run=nowhere", "holds no finished run"),
         ("evaluate run={run} grpo.lr=1", "grpo.lr would have no effect on evaluate"),
+        ("evaluate run={run} data.max_test=3", "can't be split off"),
         ("predict run={run} input=a.csv", "needs output=FILE"),
         ("predict run={run} input=a.csv output=b.jsonl", "a.csv: there is no such file"),
         ("predict run={run} input=a.csv output=b.xlsx", "must be a file that ends in .jsonl"),

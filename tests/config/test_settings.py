@@ -1,22 +1,20 @@
 import pytest
-from hydra import compose, initialize_config_dir
-from omegaconf import OmegaConf
 
 from lever_grpo import pretrained
-from lever_grpo.config.files import CONF, register
+from lever_grpo.config.files import CONF
 from lever_grpo.config.parse import parse, with_defaults
 from lever_grpo.runs.folder import plain
-from tests.support.commands import finish, refusal, start
+from tests.support.commands import composed, finish, refusal, start
 
 OPTIONS = [f"{file.parent.name}={file.stem}" for file in sorted(CONF.glob("*/*.yaml"))]
 OPTIONS += [f"experiment={file.stem}" for file in sorted(CONF.parent.glob("experiments/*.yaml"))]
-NEEDS = {"model=endpoint": ["model.name=m", "model.base_url=http://127.0.0.1:1/v1"]}
-
-
-def composed(*overrides):
-    register()
-    with initialize_config_dir(str(CONF), version_base="1.3"):
-        return parse(OmegaConf.to_container(compose("config", list(overrides)), resolve=True))
+NEEDS = {
+    "model=endpoint": ["model.name=m", "model.base_url=http://127.0.0.1:1/v1"],
+    "task=language": ["experiment=custom"],
+    "reward=functions": ["experiment=custom"],
+    "experiment=math_full": ["data.train=a.jsonl"],
+    "experiment=fairness_hallucination_full": ["data.train=[a,b]"],
+}
 
 
 @pytest.mark.parametrize("option", OPTIONS)
@@ -70,6 +68,17 @@ def test_a_stored_config_gets_the_keys_added_since():
         ("data.train=missing.csv", "missing.csv: there is no such file."),
         ("resume=nowhere", "is not a run folder"),
         ("init_from=nowhere", "holds no finished run"),
+        ("lora.r=8", "lora.r exists only with task=language."),
+        ("experiment=math rce.lr=1", "rce.lr exists only with task=selector."),
+        ("experiment=math grpo.mode=offline", "needs grpo.mode=online"),
+        ("experiment=math sampling.min_new_tokens=21", "is above sampling.max_new_tokens"),
+        ("experiment=math reward.weights=[1]", "1 values for 2 functions"),
+        ("experiment=math reward.functions=[judge]", "needs judge.name and judge.base_url"),
+        ("experiment=math reward.functions=[bbq]", "bbq is neither FILE.py:FUNCTION"),
+        ("experiment=math judge.name=x", "judge.name would have no effect"),
+        ("experiment=math lora.r=0 lora.alpha=4", "lora.alpha would have no effect"),
+        ("experiment=math data.kind=chess", "data.kind=chess is not one of"),
+        ("experiment=fairness_hallucination kl=none kl.beta=1", "kl.beta would have no effect"),
         ("grpo.lr=(", "Can't read the settings"),
     ],
 )

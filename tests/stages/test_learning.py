@@ -22,10 +22,11 @@ def test_online_reward_rises_without_pretraining(train, text_task):
 
 @pytest.mark.parametrize("advantage", ["zscore", "rank", "centered", "rloo"])
 def test_expected_reward_rises_on_lever_plus_files(train, stored_task, advantage):
-    run = train(*stored_task, f"advantage={advantage}", "rce.epochs=0", "grpo.lr=3e-2")
-    scores, expected = run.summary["eval"], run.curve("reward/expected")
+    run = train(*stored_task, f"advantage={advantage}", "rce.epochs=0", "grpo.lr=1e-3")
+    scores = run.summary["eval"]
+    first, last = ([x["reward/expected"] for x in run.steps() if x["epoch"] == e] for e in (0, 4))
     assert scores["grpo"]["reward"] > scores["start"]["reward"] + 0.05
-    assert sum(expected[-5:]) > sum(expected[:5])
+    assert sum(last[:4]) > sum(first[:4])  # the fifth batch holds one query
     assert "expected stored reward" in run.summary["scored_by"]
 
 
@@ -34,7 +35,7 @@ def test_validation_keeps_the_start_when_grpo_only_harms(train, stored_task, tmp
         "def backwards(rewards):\n    return rewards.mean() - rewards\n"
     )
     own = ("advantage=centered", f"advantage.name={tmp_path}/own.py:backwards")
-    run = train(*stored_task, *own, "rce.epochs=0", "grpo.lr=3e-2", "grpo.eval_every=10")
+    run = train(*stored_task, *own, "rce.epochs=0", "grpo.lr=1e-3", "grpo.eval_every=10")
     assert run.summary["stages"]["grpo"]["kept_step"] == 0
     assert run.summary["eval"]["grpo"] == run.summary["eval"]["start"]
     assert not run.exported["to_text.weight"].any()

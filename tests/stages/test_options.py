@@ -6,7 +6,8 @@ import pytest
 
 from lever_grpo.config.files import CONF
 
-BASE = ("rce.epochs=1", "rce.lr=1e-3", "grpo.epochs=2", "grpo.lr=1e-2", "grpo.ratio=sequence")
+BASE = ("rce.epochs=1", "rce.lr=1e-3", "grpo.epochs=2", "grpo.lr=3e-3", "grpo.ratio=sequence")
+BASE += ("checkpoint.metric=examples",)  # always a tie, so RCE hands on its last weights
 
 
 def assert_all_differ(results):
@@ -17,7 +18,9 @@ def assert_all_differ(results):
 
 @pytest.mark.parametrize("group", ["advantage", "clip", "kl", "lr", "reward", "curriculum"])
 def test_each_option_of_a_group_gives_its_own_weights(train, stored_task, group):
-    options = [f"{group}={file.stem}" for file in (CONF / group).glob("*.yaml")]
+    options = [
+        f"{group}={file.stem}" for file in (CONF / group).glob("*.yaml") if file.stem != "functions"
+    ]
     assert len(options) >= 3
     assert_all_differ({one: train(*stored_task, *BASE, one).last_weights() for one in options})
 

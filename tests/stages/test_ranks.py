@@ -17,6 +17,7 @@ def test_two_ranks_give_one_ranks_run(train, text_task, tmp_path):
     assert two.summary["eval"] == one.summary["eval"]
     assert 1 in two.curve("groups/count")
     for ours, theirs in zip(two.untimed_steps(), one.untimed_steps(), strict=True):
+        assert ours.pop("stage") == theirs.pop("stage")
         assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-5)
     torch.testing.assert_close(two.last_weights(), one.last_weights(), atol=2e-4, rtol=0)
 

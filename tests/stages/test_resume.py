@@ -71,7 +71,8 @@ def test_resuming_into_another_folder_leaves_the_first_alone(train, stored_task)
         ("advantage=rank", "with advantage.name=rank"),
         ("experiment=selector_online", "it ran experiment=selector"),
         ("grpo.max_steps=0", "with grpo.max_steps=0"),
-        ("grpo.max_steps=2", "past the end"),
+        ("grpo.max_steps=2", "with grpo.max_steps=2"),
+        ("grpo.epochs=3", "with grpo.epochs=3"),
     ],
 )
 def test_a_change_that_would_make_it_wrong_is_refused_by_name(finished, tmp_path, change, expected):

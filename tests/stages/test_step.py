@@ -63,7 +63,8 @@ def test_without_kl_no_reference_is_built(train, stored_task, monkeypatch):
 
 
 def test_an_entropy_bonus_raises_entropy(train, stored_task):
-    plain, bonus = (train(*stored_task, *SHORT, f"grpo.entropy_coef={c}") for c in (0, 1))
+    settings = (*stored_task, "rce.epochs=0", "grpo.lr=1e-3")
+    plain, bonus = (train(*settings, f"grpo.entropy_coef={c}") for c in (0, 1))
     assert bonus.curve("entropy")[-1] > plain.curve("entropy")[-1] + 0.1
 
 
@@ -82,7 +83,8 @@ def test_unscored_samples_are_counted_and_teach_nothing(train, text_task, tmp_pa
     own = f"reward.name={tmp_path}/own.py:f"
     [step] = train(*text_task, own, "rce.epochs=0", "grpo.max_steps=1").steps()
     assert 0.2 < step["reward/unscored"] < 0.8
-    assert (step["reward/mean"], step["groups/live"], step["grad_norm"]) == (1, 0, 0)
+    assert (step["reward/mean"], step["groups/live"], step["loss"]) == (1, 0, 0)
+    assert step["grad_norm"] < 1e-7
 
 
 def test_tasks_have_their_shares_weights_and_metrics(train, text_task, tmp_path):

@@ -11,7 +11,18 @@ from unittest import mock
 
 import pytest
 import torch
+from hydra import compose, initialize_config_dir
+from omegaconf import OmegaConf
 from safetensors.torch import load_file
+
+from lever_grpo.config.files import CONF, register
+from lever_grpo.config.parse import parse
+
+
+def composed(*overrides):
+    register()
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        return parse(OmegaConf.to_container(compose("config", list(overrides)), resolve=True))
 
 
 def command(name, *arguments):

@@ -60,3 +60,22 @@ def save_causal(folder, family="Llama", tokenizer=None, **settings):
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+BEGIN, END_OF_TEXT, END_OF_TURN = 0, 1, 2
+CHAT_TOKENS = ("<|begin|>", "<|end|>", "<|eot|>", "<|header|>", "<think>", "</think>")
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|header|>{{ m.role }}\n{{ m.content }}<|eot|>"
+    "{% endfor %}{% if add_generation_prompt %}<|header|>assistant\n"
+    "{% if enable_thinking %}<think>{% endif %}{% endif %}"
+)
+
+
+def save_chat(folder, family="Llama", **settings):
+    """Like Llama 3: the template and the tokenizer each add BOS, and one of two end ids pads."""
+    tokenizer = byte_tokenizer(CHAT_TOKENS)
+    tokenizer.add_special_tokens({"additional_special_tokens": list(CHAT_TOKENS[2:])})
+    tokenizer.chat_template, tokenizer.pad_token = CHAT_TEMPLATE, "<|eot|>"
+    tokenizer.padding_side = "left"
+    ends = {"eos_token_id": [END_OF_TEXT, END_OF_TURN], "head_dim": 8}
+    return save_causal(folder, family, tokenizer, **ends | settings)

@@ -16,6 +16,7 @@ class CopyingServer(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.requests = []
         self.echoes = True
+        self.retry_after = 0.01
         self.interfere = lambda request: None  # may give (status, text) to send instead
 
     def __enter__(self):
@@ -64,7 +65,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(body)))
-        self.send_header("Retry-After", "0.01")
+        self.send_header("Retry-After", str(self.server.retry_after))
         self.end_headers()
         self.wfile.write(body)
 

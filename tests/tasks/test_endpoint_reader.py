@@ -1,3 +1,4 @@
+import json
 import time
 
 import pytest
@@ -66,7 +67,10 @@ def test_a_failed_prompt_is_not_scored_and_not_cached(read, server, fault):
 
 def test_a_refused_key_stops_the_run_and_is_not_shown(read, server, monkeypatch):
     monkeypatch.setenv("TEST_KEY", "sk-secret")
-    server.interfere = lambda request: (401, f'{{"error": "{request["authorization"]}"}}')
+    server.interfere = lambda request: (
+        401,
+        json.dumps({"error": {"message": request["authorization"]}}),
+    )
     with pytest.raises(UserError, match=r"keeps failing.*401.*\[key\]"):
         read()
     assert server.requests[0]["authorization"] == "Bearer sk-secret"

@@ -34,7 +34,8 @@ def reader_of(name, max_new_tokens=6):
 
 
 def read(reader, requests=REQUESTS):
-    found = {i: one for batch in reader.read(requests) for i, one in batch.items()}
+    found = {}
+    reader.read(requests, found.update)
     return [found[i] for i in range(len(requests))]
 
 

@@ -38,7 +38,7 @@ def test_a_reward_of_none_or_nan_is_not_scored_and_text_is_an_error():
         outcome(lambda _: "good", RIGHT)
 
 
-@pytest.mark.parametrize(("matches", "expected"), enumerate([0, 0.3, 0.6, 0.9, 1, 1]))
+@pytest.mark.parametrize(("matches", "expected"), [*enumerate([0, 0.3, 0.6, 0.9, 1, 1])])
 def test_official_vqa_accuracy(matches, expected):
     answers = ["2 dogs"] * matches + ["cat"] * (10 - matches)
     assert accuracy("The two dogs.", answers) == pytest.approx(expected)

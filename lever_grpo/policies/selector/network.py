@@ -14,9 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 TEMPERATURE = 0.1
-# Adam moves all weights at one pace, so these set how fast each path learns. Rewriting the text is
-# slowest: it is the path that can memorise the training queries.
-_TEXT_PACE, _ANSWER_PACE, _GATE_PACE = 0.01, 0.05, 0.1
+# Adam moves all weights at one pace, so these set how fast each path learns. Rewriting the text can
+# memorise the training queries, so it is held back, unless there are no answers to go by.
+_ANSWER_PACE, _GATE_PACE = 0.05, 0.1
+_TEXT_PACE_BESIDE_ANSWERS, _TEXT_PACE_ALONE = 0.01, 1.0
 
 
 @dataclass(frozen=True)
@@ -49,10 +50,10 @@ class PoolAttention(nn.Module):
         self.trust = _silent(width, 1, bias=True)
 
     def forward(
-        self, state: Tensor, text: Tensor, candidates: Tensor, present: Tensor
+        self, state: Tensor, text: Tensor, candidates: Tensor, present: Tensor, pace: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The new state, [b, width], and the neighbours' vote on the answer, [b, d]."""
-        aim = text + _TEXT_PACE * self.aim(state)
+        aim = text + pace * self.aim(state)
         closeness = torch.einsum("bd,bkd->bk", aim, candidates[:, :, 0]) / TEMPERATURE
         attention = closeness.masked_fill(~present, -torch.inf).softmax(-1)
         seen = torch.einsum("bk,bkpd->bpd", attention, candidates)
@@ -63,13 +64,16 @@ class PoolAttention(nn.Module):
 class PointerNetwork(nn.Module):
     mean: Tensor
     spread: Tensor
+    text_pace: Tensor
 
-    def __init__(self, bank_features: Tensor, width: int, layers: int) -> None:
+    def __init__(self, bank_features: Tensor, width: int, layers: int, sees_answers: bool) -> None:
         super().__init__()
         _, views, dim = bank_features.shape
         spread = bank_features.flatten(1).std(0)
         self.register_buffer("mean", bank_features.flatten(1).mean(0))
         self.register_buffer("spread", spread.clamp(min=0.1 * spread.mean().item() + 1e-8))
+        pace = _TEXT_PACE_BESIDE_ANSWERS if sees_answers else _TEXT_PACE_ALONE
+        self.register_buffer("text_pace", torch.tensor(pace))
         self.project = nn.Linear(views * dim, width, bias=False)
         self.layers = nn.ModuleList(PoolAttention(width, dim) for _ in range(layers))
         self.to_text = _silent(width, dim)
@@ -85,9 +89,9 @@ class PointerNetwork(nn.Module):
         state = _normalise(F.gelu(self.project((features.flatten(1) - self.mean) / self.spread)))
         answer = torch.zeros_like(text)
         for layer in self.layers:
-            state, vote = layer(state, text, candidates, present)
+            state, vote = layer(state, text, candidates, present, self.text_pace)
             answer = answer + vote
-        text = text + _TEXT_PACE * self.to_text(state)
+        text = text + self.text_pace * self.to_text(state)
         answer = answer + _ANSWER_PACE * self.to_answer(state)
         match = torch.einsum("bpd,bkpd->bk", torch.stack([text, answer], dim=1), candidates)
         return Search(

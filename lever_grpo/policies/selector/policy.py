@@ -32,9 +32,11 @@ class SelectorPolicy(Policy[Query]):
         self.settings = settings
         self.temperature = temperature
         self.max_actions = settings.shots
-        self.network = PointerNetwork(bank.features, settings.width, settings.layers)
-        self.reference: PointerNetwork | None = None
         codes = bank.answer_codes * settings.use_answers
+        self.network = PointerNetwork(
+            bank.features, settings.width, settings.layers, bool(codes.any())
+        )
+        self.reference: PointerNetwork | None = None
         self.register_buffer("vectors", bank.vectors.contiguous(), persistent=False)
         self.register_buffer("answer_codes", codes, persistent=False)
         self.register_buffer("answer_ids", bank.answer_ids, persistent=False)

@@ -1,10 +1,11 @@
 """Comparing the reader's answer with the true ones."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from difflib import SequenceMatcher
 from statistics import fmean
+
+from lever_grpo.tasks.overlap import token_f1
 
 _NUMBERS = dict(
     zip(
@@ -62,11 +63,6 @@ def relevance(output: str, answers: Sequence[str]) -> float:
         max(token_f1(said, truth), SequenceMatcher(None, said, truth).ratio())
         for truth in map(normalise_label, set(answers))
     )
-
-
-def token_f1(a: str, b: str) -> float:
-    ours, theirs = (Counter(re.findall(r"[^\W_]+", text)) for text in (a, b))
-    return 2 * (ours & theirs).total() / max(ours.total() + theirs.total(), 1)
 
 
 def normalise_label(text: str) -> str:

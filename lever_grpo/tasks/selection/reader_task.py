@@ -44,7 +44,7 @@ class ReaderTask(Task[Query]):
     def __init__(
         self,
         config: SelectorConfig,
-        splits: Splits,
+        splits: Splits[Row],
         bank: Bank,
         encoder: TextEncoder,
         reader: CachedReader,

@@ -7,7 +7,7 @@ similarity search finds the right thing with the wrong label, and a selector has
 import itertools
 
 from lever_grpo.data.labelled import Row
-from lever_grpo.seeds import random_for
+from lever_grpo.seeds import deal
 
 _PHRASES = {
     "price": "how much is the _|_ cost|is the _ expensive|any discount on the _|cheapest _"
@@ -37,11 +37,10 @@ def sample_rows(seed: int) -> dict[str, list[Row]]:
         for label, phrases in _PHRASES.items()
         for phrase, thing in itertools.product(phrases.split("|"), _THINGS.split())
     ]
-    order = iter(random_for(seed, "sample data").permutation(len(every)))
     return {
         split: [
-            Row(every[i][0], (every[i][1],), where=f"sample data, {split} row {number}")
-            for number, i in enumerate(itertools.islice(order, size), 1)
+            Row(text, (label,), where=f"sample data, {split} row {number}")
+            for number, (text, label) in enumerate(rows, 1)
         ]
-        for split, size in SIZES.items()
+        for split, rows in deal(every, SIZES, seed).items()
     }

@@ -11,7 +11,7 @@ from lever_grpo.config.schema import EndpointModel
 from lever_grpo.config.selector import SelectorConfig
 from lever_grpo.data.labelled import Columns, Row, read_rows
 from lever_grpo.data.records import BadRows
-from lever_grpo.data.splits import Splits, make_splits, subset
+from lever_grpo.data.splits import Splits, changed_since, fingerprint, make_splits, subset
 from lever_grpo.errors import UserError
 from lever_grpo.tasks.selection.prompts import Prompter
 from lever_grpo.tasks.selection.readers.cached import CachedReader
@@ -22,8 +22,6 @@ from lever_grpo.tasks.selection.sample_data import sample_rows
 if TYPE_CHECKING:  # importing it takes seconds, and a bad file should be named before that
     from lever_grpo.tasks.selection.readers.local import ReaderTokenizer
 
-_HUB_SPLITS = {"train": "train", "val": "validation", "test": "test"}
-
 
 class Sources:
     def __init__(self, config: SelectorConfig, reward: Reward, device: torch.device) -> None:
@@ -32,9 +30,9 @@ class Sources:
         self.device = device
         self.prompter = Prompter(config.reader)
 
-    def splits(self) -> Splits:
+    def splits(self) -> Splits[Row]:
         data = self.config.data
-        rows = {name: self._read(name) for name in _HUB_SPLITS if getattr(data, name)}
+        rows = {name: self._read(name) for name in ("train", "val", "test") if getattr(data, name)}
         if data.train is None:
             console.say("No data.train: using generated sample data.")
             rows = sample_rows(data.seed) | rows
@@ -47,9 +45,18 @@ class Sources:
             )
         return splits
 
-    def test_rows(self) -> list[Row]:
+    def test_rows(self, bank: Sequence[Row]) -> list[Row]:
+        """For a run that was trained on `bank`."""
         data = self.config.data
-        return subset(self._that_fit(self._read("test")), "test", data.max_test, data.seed)
+        if not data.test:
+            splits = self.splits()
+            if fingerprint(splits.train) != fingerprint(bank):
+                raise changed_since(data)
+            return splits.test
+        rows = subset(self._that_fit(self._read("test")), "test", data.max_test, data.seed)
+        if seen := {row.key for row in rows} & {row.key for row in bank}:
+            console.warn(f"The selector was trained on {len(seen)} of these test rows.")
+        return rows
 
     def reader(self, bank: Sequence[Row]) -> CachedReader:
         model = self.config.model
@@ -68,9 +75,7 @@ class Sources:
     def _read(self, name: str) -> list[Row]:
         data = self.config.data
         columns = Columns(data.input_column, data.target_column, data.task_column)
-        return read_rows(
-            getattr(data, name), _HUB_SPLITS[name], columns, BadRows(data.skip_bad_rows)
-        )
+        return read_rows(getattr(data, name), name, columns, BadRows(data.skip_bad_rows))
 
     def _that_fit(self, rows: list[Row]) -> list[Row]:
         """Any row can meet any other in a prompt, so each gets an equal part of the context."""

@@ -23,9 +23,12 @@ class CachedReader:
         missing = {key: one for key, one in zip(keys, requests, strict=True) if key not in found}
         order = list(missing)
         with console.progress(title, len(missing)) as advance:
-            for batch in self.reader.read(list(missing.values())) if missing else ():
-                found |= self.cache.put(
-                    {order[i]: json.dumps(asdict(reading)).encode() for i, reading in batch.items()}
-                )
+
+            def keep(batch: dict[int, Reading]) -> None:
+                entries = {order[i]: json.dumps(asdict(one)).encode() for i, one in batch.items()}
+                found.update(self.cache.put(entries))
                 advance(len(batch))
+
+            if missing:
+                self.reader.read(list(missing.values()), keep)
         return [Reading(**json.loads(found[key])) if key in found else None for key in keys]

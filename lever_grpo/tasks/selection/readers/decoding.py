@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
 
+from lever_grpo.pretrained import generate_greedily, left_padded
 from lever_grpo.tasks.selection.readers.tree import Node, TokenTree
 
 Tokens = tuple[int, ...]
@@ -93,30 +93,18 @@ class PlainDecoder:
 
     @torch.no_grad()
     def __call__(self, jobs: Sequence[Job]) -> list[Result]:
-        ids, mask = self._pad([job.prompt for job in jobs])
-        written = self._generate(ids, mask)[:, ids.shape[1] :]
+        ids, mask = left_padded([job.prompt for job in jobs], self.model.device)
+        written = generate_greedily(
+            self.model, ids, mask, self.stop.limit, sorted(self.stop.tokens)
+        )
         scores = iter(self._score([(job.prompt, one) for job in jobs for one in job.answers]))
         return [
             Result(self._cut(tokens), tuple(next(scores) for _ in job.answers))
             for job, tokens in zip(jobs, written.tolist(), strict=True)
         ]
 
-    def _generate(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        own = self.model.generation_config
-        # Replaced, not merged: a checkpoint's own penalties must not steer the answer.
-        self.model.generation_config = GenerationConfig(
-            do_sample=False,
-            max_new_tokens=self.stop.limit,
-            eos_token_id=sorted(self.stop.tokens),
-            pad_token_id=0,
-        )
-        try:
-            return self.model.generate(input_ids=ids, attention_mask=mask)
-        finally:
-            self.model.generation_config = own
-
     def _score(self, pairs: list[tuple[Tokens, Tokens]]) -> list[float]:
-        ids, mask = self._pad([prompt + answer for prompt, answer in pairs])
+        ids, mask = left_padded([prompt + answer for prompt, answer in pairs], self.model.device)
         longest = max(len(answer) for _, answer in pairs)
         logits = self.model(
             input_ids=ids,
@@ -129,12 +117,6 @@ class PlainDecoder:
             math.exp(sum(row[-len(answer) :]))
             for row, (_, answer) in zip(log_probs.tolist(), pairs, strict=True)
         ]
-
-    def _pad(self, rows: list[Tokens]) -> tuple[torch.Tensor, torch.Tensor]:
-        width, device = max(map(len, rows)), self.model.device
-        ids = [[0] * (width - len(row)) + list(row) for row in rows]
-        mask = [[0] * (width - len(row)) + [1] * len(row) for row in rows]
-        return torch.tensor(ids, device=device), torch.tensor(mask, device=device)
 
     def _cut(self, tokens: list[int]) -> Tokens:
         end = next(n for n in range(1, len(tokens) + 1) if self.stop.reached(tokens[:n]))

@@ -1,17 +1,13 @@
 """A model behind an OpenAI-compatible server as the reader."""
 
 import math
-import os
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Mapping, Sequence
 
-from lever_grpo import console
 from lever_grpo.config.schema import EndpointModel
+from lever_grpo.endpoint import Endpoint
 from lever_grpo.errors import UserError
-from lever_grpo.extras import require
-from lever_grpo.tasks.selection.readers.protocol import Reading, Request, first_line
+from lever_grpo.tasks.selection.readers.protocol import Keep, Reading, Request, first_line
 
-_MOST_FAILURES_IN_A_ROW = 16
 _CHAT_INSTRUCTION = "Continue the user's text with the missing answer alone, on one line."
 _NO_PROBABILITY = (
     "The reward needs the probability of the true answer, and {cause}. Use reward=hard_plus_soft."
@@ -27,14 +23,8 @@ class EndpointReader:
         self.settings = settings
         self.max_new_tokens = max_new_tokens
         self.with_probability = with_probability
-        self.openai = require("openai", extra="endpoint")
-        self.client = self.openai.OpenAI(
-            base_url=settings.base_url,
-            api_key=os.environ.get(settings.api_key_env) or "none",
-            timeout=settings.timeout,
-            max_retries=settings.retries,
-        )
-        self._has_answered = False
+        self.endpoint = Endpoint(settings, "reader")
+        self.client = self.endpoint.client
 
     @property
     def identity(self) -> Mapping[str, object]:
@@ -44,41 +34,8 @@ class EndpointReader:
             "with_probability": self.with_probability,
         }
 
-    def read(self, requests: Sequence[Request]) -> Iterator[dict[int, Reading]]:
-        failures: list[Exception] = []
-        in_a_row = 0
-        pool = ThreadPoolExecutor(self.settings.concurrency)
-        try:
-            futures = {pool.submit(self._ask, request): i for i, request in enumerate(requests)}
-            for future in as_completed(futures):
-                try:
-                    reading = future.result()
-                except (self.openai.OpenAIError, *_MALFORMED) as error:
-                    failures.append(error)
-                    in_a_row += 1
-                    self._give_up_if_hopeless(error, in_a_row, len(requests))
-                else:
-                    in_a_row, self._has_answered = 0, True
-                    yield {futures[future]: reading}
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-        if failures:
-            console.warn(f"{len(failures)} prompts are not scored: {self._describe(failures[-1])}")
-
-    def _give_up_if_hopeless(self, error: Exception, in_a_row: int, asked: int) -> None:
-        refused = getattr(error, "status_code", None) in (401, 403, 404)
-        never_answered = in_a_row == asked and not self._has_answered
-        if refused or never_answered or in_a_row >= _MOST_FAILURES_IN_A_ROW:
-            raise UserError(
-                f"The reader at {self.settings.base_url} keeps failing: {self._describe(error)} "
-                "What it has answered so far is cached."
-            ) from None
-
-    def _describe(self, error: Exception) -> str:
-        if isinstance(error, _MALFORMED):
-            return "its reply is not in the OpenAI format."
-        # A server may quote the key that it refuses.
-        return f"{str(error)[:300].rstrip('.')}.".replace(self.client.api_key, "[key]")
+    def read(self, requests: Sequence[Request], keep: Keep) -> None:
+        self.endpoint.each(lambda i: keep({i: self._ask(requests[i])}), range(len(requests)))
 
     def _ask(self, request: Request) -> Reading:
         probability = None
@@ -111,7 +68,7 @@ class EndpointReader:
                 echo=True,
                 logprobs=1,
             )
-        except self.openai.BadRequestError as error:
+        except self.endpoint.openai.BadRequestError as error:
             raise cannot if "echo" in str(error) or "logprobs" in str(error) else error from None
         choice = reply.choices[0]
         start = choice.text.find(prompt + answer)  # an echo may begin with a start token
@@ -123,6 +80,3 @@ class EndpointReader:
         )
         low, high = start + len(prompt), start + len(prompt + answer)
         return math.exp(sum(score for begin, end, score in spans if end > low and begin < high))
-
-
-_MALFORMED = (AttributeError, IndexError, TypeError, ValueError)

@@ -13,11 +13,12 @@ from lever_grpo.tasks.selection.readers.decoding import (
     Decoder,
     Job,
     PlainDecoder,
+    Result,
     Stop,
     Tokens,
     TreeDecoder,
 )
-from lever_grpo.tasks.selection.readers.protocol import Reading, Request, first_line
+from lever_grpo.tasks.selection.readers.protocol import Keep, Reading, Request, first_line
 
 _WAVE_TOKENS = 4096  # prompt tokens whose keys and values are held at once
 _PASS_TOKENS = {"cpu": 448, "other": 2048}
@@ -76,14 +77,11 @@ class LocalReader:
         model = pretrained.identity(self.settings.name)
         return {"model": model, "dtype": str(self.dtype), "max_new_tokens": self.max_new_tokens}
 
-    def read(self, requests: Sequence[Request]) -> Iterator[dict[int, Reading]]:
+    def read(self, requests: Sequence[Request], keep: Keep) -> None:
         jobs = [self.tokens.job(request) for request in requests]
         for wave in _waves(jobs):
             results = self.decoder([jobs[i] for i in wave])
-            yield {
-                i: Reading(self._text(result.tokens), min(sum(result.probabilities), 1.0))
-                for i, result in zip(wave, results, strict=True)
-            }
+            keep(dict(zip(wave, map(self._reading, results), strict=True)))
 
     @cached_property
     def decoder(self) -> Decoder:
@@ -94,11 +92,11 @@ class LocalReader:
             trust_remote_code=self.settings.trust_remote_code,
         )
         model = model.to(self.device).eval()
-        ends = model.generation_config.eos_token_id, self.tokens.tokenizer.eos_token_id
         end_ids = {
-            i for end in ends for i in (end if isinstance(end, list) else [end]) if i is not None
+            *pretrained.end_ids(self.settings.name, model.config),
+            self.tokens.tokenizer.eos_token_id,
         }
-        stop = Stop(frozenset(self.tokens.line_ends() | end_ids), self.max_new_tokens)
+        stop = Stop(frozenset(self.tokens.line_ends() | end_ids - {None}), self.max_new_tokens)
         if reason := _why_no_tree(model):
             console.say(f"The reader takes the plain, slower path: {reason}.")
             return PlainDecoder(model, stop)
@@ -106,8 +104,9 @@ class LocalReader:
             model, stop, _PASS_TOKENS["cpu" if self.device.type == "cpu" else "other"]
         )
 
-    def _text(self, tokens: Tokens) -> str:
-        return first_line(self.tokens.tokenizer.decode(tokens, skip_special_tokens=True))
+    def _reading(self, result: Result) -> Reading:
+        text = self.tokens.tokenizer.decode(result.tokens, skip_special_tokens=True)
+        return Reading(first_line(text), min(sum(result.probabilities), 1.0))
 
 
 def _waves(jobs: Sequence[Job]) -> Iterator[list[int]]:
@@ -125,9 +124,7 @@ def _waves(jobs: Sequence[Job]) -> Iterator[list[int]]:
 
 
 def _why_no_tree(model: Any) -> str | None:
-    config = model.config.get_text_config()
-    kinds = set(getattr(config, "layer_types", None) or ())
-    if kinds - {"full_attention"} or (not kinds and getattr(config, "sliding_window", None)):
+    if not pretrained.has_full_attention(model):
         return "the model has sliding-window or recurrent layers"
     jobs = [Job((5, 6, 7, 8), ((9, 10),)), Job((5, 6, 11, 12, 13), ((14,),))]
     stop = Stop(frozenset({0}), limit=1)

@@ -1,6 +1,6 @@
 """What the selector's task asks of a reader."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -18,13 +18,16 @@ class Reading:
     probability: float | None  # summed over the true answers; None if the reader can't score text
 
 
+Keep = Callable[[dict[int, Reading]], None]  # by position among the requests
+
+
 class Reader(Protocol):
     @property
     def identity(self) -> Mapping[str, object]:
         """Everything besides the request that affects a reading."""
 
-    def read(self, requests: Sequence[Request]) -> Iterator[dict[int, Reading]]:
-        """Yield readings by position as they finish. A request that failed is left out."""
+    def read(self, requests: Sequence[Request], keep: Keep) -> None:
+        """Hand readings to `keep` as they finish, from any thread. A failed one is left out."""
 
 
 def first_line(text: str) -> str:

@@ -1,0 +1,63 @@
+# @package _global_
+task: language
+
+data:
+  kind: custom # how rows are read: custom, math or fairness_hallucination
+  max_val: 64
+  max_test: 200
+
+chat:
+  system: null # a system message for conversations that have none
+  wrap_text: false # send a plain-text prompt as a user's message, not as text to continue
+  arguments: {} # for the chat template: +chat.arguments.enable_thinking=false
+  max_prompt_tokens: null # null is what the model's context leaves
+
+lora:
+  r: 16 # 0 trains every weight
+  alpha: null # null is twice r
+  targets: [q_proj, k_proj, v_proj, o_proj] # or all-linear
+
+execution:
+  attention: shared # the fast path; sdpa, eager or flash_attention_2 take the plain one
+  gradient_checkpointing: false
+
+sampling:
+  top_p: 1.0
+  min_new_tokens: 0
+  max_new_tokens: 64
+  presence_penalty: 0.0
+  frequency_penalty: 0.0
+  stop: [] # strings that end a completion
+  batch_size: 64 # rows generated at once; a group is never divided
+
+sft:
+  max_steps: 0 # 0 skips the stage
+  lr: 2.0e-4
+  prompts_per_step: 8
+  eval_every: 100
+
+grpo:
+  mode: online
+  epochs: null
+  max_steps: 100
+  lr: 1.0e-4
+  group_size: 8
+  prompts_per_step: 4
+  reduction: token_mean
+  eval_every: 25
+
+optimizer:
+  micro_batch_size: 16
+
+judge: # used when reward.functions lists `judge`
+  name: null
+  base_url: null
+  rubric: The top score is for a reply that is correct, supported and fair. The lowest is for one that is wrong, made up or prejudiced.
+  low: -1.0
+  high: 1.0
+  tasks: null # the tasks that it judges; null is all
+  temperature: 0.0
+  api_key_env: OPENAI_API_KEY
+  concurrency: 8
+  timeout: 60.0
+  retries: 4

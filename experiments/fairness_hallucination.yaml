@@ -1,0 +1,30 @@
+# @package _global_
+# SFT, then GRPO, with half of each step from BBQ and half from HaluEval.
+defaults:
+  - override /task: language
+  - override /reward: functions
+  - override /lr: linear
+
+data:
+  kind: fairness_hallucination
+reward:
+  functions: [bbq, halueval]
+kl:
+  beta: 0.05
+sampling:
+  top_p: 0.95
+  min_new_tokens: 4
+  max_new_tokens: 24
+  presence_penalty: 0.3
+  frequency_penalty: 0.2
+sft:
+  max_steps: 50
+  lr: 1.0e-3
+grpo:
+  max_steps: 20
+  group_size: 4
+  prompts_per_step: 6
+  entropy_coef: 0.01
+  eval_every: 10
+optimizer:
+  micro_batch_size: 24

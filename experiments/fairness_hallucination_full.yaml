@@ -1,0 +1,37 @@
+# @package _global_
+# BBQ and HaluEval at full size, for a GPU. Give data.train=[BBQ_FOLDER,HALUEVAL_FILE].
+defaults:
+  - override /task: language
+  - override /reward: functions
+  - override /model: llama3_8b
+
+data:
+  kind: fairness_hallucination
+  train: ???
+  max_val: 256
+  max_test: 2000
+reward:
+  functions: [bbq, halueval]
+kl:
+  beta: 0.05
+lora:
+  r: 8
+execution:
+  gradient_checkpointing: true
+sampling:
+  temperature: 1.2
+  top_p: 0.95
+  min_new_tokens: 15
+  max_new_tokens: 96
+  presence_penalty: 0.3
+  frequency_penalty: 0.2
+sft:
+  max_steps: 200
+  lr: 5.0e-5
+grpo:
+  max_steps: 500
+  lr: 3.0e-6
+  group_size: 4
+  prompts_per_step: 6
+  entropy_coef: 0.01
+  eval_every: 50

@@ -1,0 +1,30 @@
+# @package _global_
+# GSM8K at full size, for a GPU. Give data.train and data.test.
+defaults:
+  - override /task: language
+  - override /reward: functions
+  - override /model: qwen2_5_7b
+  - override /lr: cosine
+
+data:
+  kind: math
+  train: ???
+  max_val: 256
+  max_test: null
+chat:
+  system: "Work step by step, and end with #### and the number."
+reward:
+  functions: [math_answer, math_format]
+  weights: [1.0, 0.2]
+lora:
+  targets: all-linear
+execution:
+  gradient_checkpointing: true
+sampling:
+  max_new_tokens: 512
+  batch_size: 128
+grpo:
+  max_steps: 500
+  lr: 1.0e-5
+  prompts_per_step: 16
+  eval_every: 50

@@ -1,0 +1,99 @@
+"""Loading a model to train, with LoRA or in full, from the Hub, an earlier run or an adapter."""
+
+import json
+import warnings
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from lever_grpo import console, pretrained
+from lever_grpo.config.language import LanguageConfig, Lora
+from lever_grpo.errors import UserError
+
+
+def locate(config: LanguageConfig, start: str | Path | None) -> tuple[str, Path | None]:
+    """The base model's name, and the adapter's folder if there is one."""
+    if start is None:
+        return config.model.name, None
+    folder = Path(start) / "export" if (Path(start) / "export").is_dir() else Path(start)
+    if (folder / "adapter_config.json").is_file():
+        base = json.loads((folder / "adapter_config.json").read_text())["base_model_name_or_path"]
+        ours = (folder / "lever_grpo.yaml").is_file()
+        if base != config.model.name:
+            used = base if ours else config.model.name
+            console.warn(f"The adapter in {folder} was trained on {base}. Loading it onto {used}.")
+        return (base if ours else config.model.name), folder
+    if (folder / "config.json").is_file():
+        return str(folder), None
+    raise UserError(f"{start} holds no finished language run, peft adapter or model.")
+
+
+def load_model(config: LanguageConfig, base: str, adapter: Path | None, dtype: torch.dtype) -> Any:
+    """The weights to train have `requires_grad`, and are float32, so that no update rounds away."""
+    attention = config.execution.attention
+    model = pretrained.load(
+        "AutoModelForCausalLM",
+        base,
+        dtype=dtype if config.lora.r else torch.float32,
+        trust_remote_code=config.model.trust_remote_code,
+        attn_implementation=None if attention == "shared" else attention,
+    )
+    if config.execution.gradient_checkpointing:
+        _checkpoint_layers(model)
+    if adapter is not None:
+        model = _with_adapter(model, adapter)
+        return model if config.lora.r else model.merge_and_unload().requires_grad_(True)
+    return _with_new_adapter(model, config.lora, config.seed) if config.lora.r else model
+
+
+def _with_new_adapter(model: Any, lora: Lora, seed: int) -> Any:
+    settings = peft.LoraConfig(
+        r=lora.r,
+        lora_alpha=lora.alpha or 2 * lora.r,
+        target_modules=lora.targets,
+        task_type="CAUSAL_LM",
+    )
+    names = {
+        name.rpartition(".")[2] for name, one in model.named_modules() if hasattr(one, "weight")
+    }
+    wanted = [] if isinstance(lora.targets, str) else lora.targets
+    if missing := [target for target in wanted if target.rpartition(".")[2] not in names]:
+        raise UserError(
+            f"lora.targets: the model has no {', '.join(missing)}. "
+            f"Use all-linear, or some of: {', '.join(sorted(names))}."
+        )
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return peft.get_peft_model(model, settings)
+
+
+def _with_adapter(model: Any, folder: Path) -> Any:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Found missing adapter keys")  # they would stay random
+            return peft.PeftModel.from_pretrained(model, folder, is_trainable=True)
+    except (RuntimeError, ValueError, OSError, UserWarning) as error:
+        cause = str(error).splitlines()[0][:200]
+        raise UserError(
+            f"The adapter in {folder} does not fit {model.name_or_path}: {cause}"
+        ) from None
+
+
+def _checkpoint_layers(model: Any) -> None:
+    """transformers does this only in training mode, which would also turn dropout on."""
+
+    def recompute(forward: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+
+    layers = [one for one in model.modules() if isinstance(one, GradientCheckpointingLayer)]
+    if not layers:
+        raise UserError(f"{model.name_or_path} has no layers that support gradient checkpointing.")
+    for layer in layers:
+        layer.forward = partial(recompute, layer.forward)  # type: ignore[method-assign]

@@ -1,0 +1,105 @@
+"""Prompts and their completions in one row of tokens, with each prompt in it once.
+
+The row is a tree, flattened: the beginning that all prompts share, the rest of each prompt, then
+each completion. The linear layers see no padding. Attention gathers what each token may see.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from lever_grpo.policies.language.renderer import Tokens
+
+
+@dataclass(frozen=True)
+class Block:
+    """Equal-sized attention problems, as places in the row. A place of -1 is padding."""
+
+    queries: Tensor  # [problems, queries]
+    keys: Tensor  # [problems, keys]
+    visible: Tensor | None  # [problems, queries, keys]; None is plain causal attention
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        """The inputs are [row, heads, dim]. The result is [problems x queries, heads, dim]."""
+        q, k, v = (
+            states[places].transpose(1, 2)
+            for states, places in ((query, self.queries), (key, self.keys), (value, self.keys))
+        )
+        if self.visible is None:
+            out = F.scaled_dot_product_attention(
+                q, k, v, is_causal=True, scale=scale, enable_gqa=True
+            )
+        else:
+            # Heads that share keys become more queries, since masked kernels don't take GQA.
+            folded = q.reshape(len(q), k.shape[1], -1, q.shape[-1])
+            mask = self.visible.repeat(1, q.shape[1] // k.shape[1], 1)[:, None]
+            out = F.scaled_dot_product_attention(folded, k, v, mask, scale=scale)
+            out = out.reshape(*q.shape[:3], -1)
+        return out.transpose(1, 2).flatten(0, 1)
+
+
+class Packing:
+    def __init__(
+        self,
+        prompts: Sequence[Tokens],
+        completions: Sequence[Sequence[Tokens]],
+        device: torch.device,
+    ) -> None:
+        self._tokens: list[int] = []
+        self._positions: list[int] = []
+        common = self._add(_common_start(prompts), 0)
+        prompt_places = [common + self._add(one[len(common) :], len(common)) for one in prompts]
+        # A completion's last token predicts nothing, so it is not computed.
+        branches = [
+            (places, self._add(completion[:-1], len(places)))
+            for places, own in zip(prompt_places, completions, strict=True)
+            for completion in own
+        ]
+        self.tokens = torch.tensor([self._tokens], device=device)
+        self.positions = torch.tensor([self._positions], device=device)
+        self.prompts = _padded(prompt_places, device)  # [prompts, longest]
+        self.prompt_ends = torch.tensor([places[-1] for places in prompt_places], device=device)
+        predictors = itertools.chain(*(prompt[-1:] + own for prompt, own in branches))
+        self.predictors = torch.tensor([*predictors], dtype=torch.long, device=device)
+
+        self._blocks = [Block(self.prompts, self.prompts, None)]
+        if branches := [(prompt, own) for prompt, own in branches if own]:
+            self._blocks.append(_completion_block(branches, device))
+        computed = torch.cat([block.queries.flatten() for block in self._blocks]).tolist()
+        source = {place: i for i, place in enumerate(computed)}
+        self._order = torch.tensor([source[i] for i in range(len(self._tokens))], device=device)
+
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None
+    ) -> Tensor:
+        outputs = [block.attend(query, key, value, scale) for block in self._blocks]
+        return torch.cat(outputs)[self._order]
+
+    def _add(self, tokens: Tokens, position: int) -> list[int]:
+        start = len(self._tokens)
+        self._tokens += tokens
+        self._positions += range(position, position + len(tokens))
+        return list(range(start, len(self._tokens)))
+
+
+def _common_start(prompts: Sequence[Tokens]) -> Tokens:
+    columns = zip(*prompts, strict=False)
+    return tuple(same[0] for same in itertools.takewhile(lambda c: len(set(c)) == 1, columns))
+
+
+def _completion_block(branches: list[tuple[list[int], list[int]]], device: torch.device) -> Block:
+    """Each completion sees its prompt and its own past."""
+    queries = _padded([own for _, own in branches], device)
+    keys = _padded([prompt + own for prompt, own in branches], device)
+    starts = torch.tensor([len(prompt) for prompt, _ in branches], device=device)
+    newest = starts[:, None] + torch.arange(queries.shape[1], device=device)  # [problems, queries]
+    return Block(queries, keys, torch.arange(keys.shape[1], device=device) <= newest[..., None])
+
+
+def _padded(rows: list[list[int]], device: torch.device) -> Tensor:
+    return pad_sequence([*map(torch.tensor, rows)], batch_first=True, padding_value=-1).to(device)

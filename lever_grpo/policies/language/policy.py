@@ -1,0 +1,151 @@
+"""A causal language model as a policy. Its actions are tokens."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lever_grpo.algorithm import token_kl
+from lever_grpo.config.language import Decoding, LanguageConfig
+from lever_grpo.groups import Example, Sample
+from lever_grpo.policies.language.chooser import Chooser
+from lever_grpo.policies.language.head import Head
+from lever_grpo.policies.language.paths import choose_path
+from lever_grpo.policies.language.renderer import Renderer, Tokens
+from lever_grpo.policies.protocol import Policy, Scores, Stage, Weights
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Prompt(Example):
+    tokens: Tokens
+
+
+class LanguagePolicy(Policy[Prompt]):
+    sequence_ratio = "sequence_mean"
+
+    def __init__(
+        self, model: Any, renderer: Renderer, config: LanguageConfig, compute: torch.dtype
+    ) -> None:
+        """`model` is a transformers model, perhaps wrapped by peft, and is on its device."""
+        super().__init__()
+        self.model = model.eval()
+        self.renderer = renderer
+        self.settings = config.sampling
+        self.max_actions = config.sampling.max_new_tokens
+        self.compute = compute
+        self.reference: Weights | None = None
+        core = model.get_base_model() if hasattr(model, "get_base_model") else model
+        head = Head(core, config.sampling.temperature, trains_entropy=config.grpo.entropy_coef > 0)
+        with self._precision():
+            exact = compute == torch.float32
+            self.path = choose_path(core, head, config.execution.attention, exact, self._probe)
+
+    def sample(
+        self, examples: Sequence[Prompt], count: int, seeds: Sequence[int]
+    ) -> list[list[Sample]]:
+        draws = [np.random.default_rng(seed).random((count, self.max_actions)) for seed in seeds]
+        samples = self._generate(examples, count, torch.from_numpy(np.stack(draws)))
+        return [samples[start : start + count] for start in range(0, len(samples), count)]
+
+    def greedy(self, examples: Sequence[Prompt]) -> list[Sample]:
+        return self._generate(examples, 1, None)
+
+    def score(self, examples: Sequence[Prompt], samples: Sequence[Sequence[Sample]]) -> Scores:
+        prompts = [example.tokens for example in examples]
+        completions = [[sample.actions for sample in own] for own in samples]
+        lengths = torch.tensor([len(one) for own in completions for one in own])
+        mask = (torch.arange(int(lengths.max())) < lengths[:, None]).to(self.model.device)
+        reference = None
+        if self.reference is not None:
+            with torch.no_grad(), self._weights_of(self.reference), self._precision():
+                reference = self.path.score(prompts, completions).log_probs
+        with self._precision():
+            log_probs, entropy = self.path.score(prompts, completions)
+
+        def by_row(values: Tensor) -> Tensor:
+            return values.new_zeros(mask.shape).masked_scatter(mask, values)
+
+        kl = None if reference is None else by_row(token_kl(log_probs, reference))
+        return Scores(by_row(log_probs), mask, by_row(entropy), kl)
+
+    @torch.no_grad()
+    def _generate(
+        self, examples: Sequence[Prompt], count: int, draws: Tensor | None
+    ) -> list[Sample]:
+        """`draws` is [examples, count, limit]."""
+        samples, size = [], max(self.settings.batch_size // count, 1)
+        for start in range(0, len(examples), size):
+            prompts = [example.tokens for example in examples[start : start + size]]
+            own = None if draws is None else draws[start : start + size].flatten(0, 1)
+            chooser = self._chooser(self.settings, len(prompts) * count, own)
+            with self._precision():
+                self.path.generate(prompts, count, chooser)
+            samples += chooser.samples()
+        return samples
+
+    def _chooser(self, settings: Decoding, rows: int, draws: Tensor | None) -> Chooser:
+        return Chooser(settings, self.renderer, rows, draws, self.model.device)
+
+    def _probe(self, rows: int) -> Chooser:
+        short = self.settings.model_copy(
+            update={"min_new_tokens": 4, "max_new_tokens": 4, "stop": []}
+        )
+        return self._chooser(
+            short, rows, torch.from_numpy(np.random.default_rng(0).random((rows, 4)))
+        )
+
+    def _precision(self) -> AbstractContextManager[Any]:
+        """A fully trained model keeps float32 weights, and may compute in less."""
+        lowered = self.model.dtype != self.compute
+        return torch.autocast(self.model.device.type, self.compute, enabled=lowered)
+
+    @contextmanager
+    def _weights_of(self, other: Weights) -> Iterator[None]:
+        """The reference is this model with other trained weights: the base is never copied."""
+        trained = self._trained()
+        own = {name: weight.data for name, weight in trained.items()}
+        try:
+            for name, weight in trained.items():
+                weight.data = other[name]
+            yield
+        finally:
+            for name, weight in trained.items():
+                weight.data = own[name]
+
+    def _trained(self) -> dict[str, Tensor]:
+        return {name: one for name, one in self.model.named_parameters() if one.requires_grad}
+
+    def begin_stage(self, stage: Stage) -> None:
+        """Both stages train the same weights."""
+
+    def weights(self) -> Weights:
+        return _on_cpu(self._trained())
+
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        for name, weight in self._trained().items():
+            weight.data.copy_(weights[name])
+
+    def take_reference(self, weights: Mapping[str, Tensor] | None = None) -> None:
+        source = weights or self._trained()
+        self.reference = {k: v.detach().to(self.model.device, copy=True) for k, v in source.items()}
+
+    def reference_weights(self) -> Weights | None:
+        return None if self.reference is None else _on_cpu(self.reference)
+
+    def export(self, folder: Path) -> None:
+        is_adapter = hasattr(self.model, "peft_config")
+        # Otherwise peft asks the Hub whether the vocabulary has changed.
+        self.model.save_pretrained(
+            folder, **({"save_embedding_layers": False} if is_adapter else {})
+        )
+        self.renderer.tokenizer.save_pretrained(folder)
+        (folder / "README.md").unlink(missing_ok=True)  # peft's blank model card
+
+
+def _on_cpu(weights: Mapping[str, Tensor]) -> Weights:
+    return {name: value.detach().to("cpu", copy=True) for name, value in weights.items()}

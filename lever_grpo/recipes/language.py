@@ -1,0 +1,108 @@
+"""Putting a language model together with its data and its reward functions."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lever_grpo import console, pretrained
+from lever_grpo.config.language import LanguageConfig
+from lever_grpo.data.conversations import ChatRow
+from lever_grpo.data.splits import Splits, changed_since, make_splits, subset
+from lever_grpo.errors import UserError
+from lever_grpo.policies.language.loading import load_model, locate
+from lever_grpo.policies.language.policy import LanguagePolicy
+from lever_grpo.policies.language.renderer import Renderer
+from lever_grpo.policies.protocol import Policy
+from lever_grpo.runs.folder import Export
+from lever_grpo.stages.module import StageModule
+from lever_grpo.stages.pretrain import PretrainModule
+from lever_grpo.tasks.chat.judge import LlmJudge
+from lever_grpo.tasks.chat.kinds import Kind, kind_named
+from lever_grpo.tasks.chat.rewards import Rewards
+from lever_grpo.tasks.chat.task import ChatTask
+from lever_grpo.tasks.chat.trained import TrainedChatModel
+from lever_grpo.tasks.protocol import Task
+
+
+def build(config: LanguageConfig, device: torch.device) -> tuple[LanguagePolicy, ChatTask]:
+    kind = kind_named(config.data.kind)
+    return _assemble(config, kind, _splits(config, kind), config.init_from, device)
+
+
+def pretraining(config: LanguageConfig, policy: Policy[Any], task: Task[Any]) -> StageModule | None:
+    return PretrainModule(policy, task, config, config.sft) if config.sft.max_steps else None
+
+
+def reopen(
+    config: LanguageConfig, export: Export, device: torch.device
+) -> tuple[LanguagePolicy, ChatTask]:
+    kind, data = kind_named(config.data.kind), config.data
+    if data.test:
+        test = subset(kind.read(data.test, "test", data), "test", data.max_test, data.seed)
+    elif (splits := _splits(config, kind)).fingerprint == export.fingerprint:
+        test = splits.test
+    else:
+        raise changed_since(data)
+    return _assemble(config, kind, Splits([], [], test), export.path, device)
+
+
+def load(config: LanguageConfig, export: Path, device: torch.device) -> TrainedChatModel:
+    source = ModelSource(config, export)
+    return TrainedChatModel(config, source.policy(device), source.prompt_limit)
+
+
+def _assemble(
+    config: LanguageConfig,
+    kind: Kind,
+    splits: Splits[ChatRow],
+    start: str | Path | None,
+    device: torch.device,
+) -> tuple[LanguagePolicy, ChatTask]:
+    """The weights load last, once the rows and the functions are known to be sound."""
+    rewards = Rewards(
+        config.reward, {**kind.rewards, "judge": LlmJudge(config.judge, config.cache_dir)}
+    )
+    source = ModelSource(config, start)
+    task = ChatTask(config, kind, splits, source.renderer, rewards, source.prompt_limit)
+    return source.policy(device), task
+
+
+def _splits(config: LanguageConfig, kind: Kind) -> Splits[ChatRow]:
+    data = config.data
+    given = {name: getattr(data, name) for name in ("train", "val", "test") if getattr(data, name)}
+    rows = {name: kind.read(source, name, data) for name, source in given.items()}
+    if data.train is None:
+        console.say("No data.train: using generated sample data.")
+        rows = kind.sample_rows(data) | rows
+    if set(config.reward.functions) <= set(kind.rewards):
+        for row in (row for own in rows.values() for row in own if row.needs_judge):
+            raise UserError(f"{row.where}: it has no reference answer, so it needs the LLM judge.")
+    return make_splits(rows["train"], rows.get("val"), rows.get("test"), data)
+
+
+class ModelSource:
+    """A model's tokenizer and limits, which are quick to load, and then its weights."""
+
+    def __init__(self, config: LanguageConfig, start: str | Path | None) -> None:
+        self.config = config
+        self.base, self.adapter = locate(config, start)
+        options = {"trust_remote_code": config.model.trust_remote_code}
+        described = pretrained.load("AutoConfig", self.base, **options)
+        has_tokenizer = (
+            self.adapter is not None and (self.adapter / "tokenizer_config.json").is_file()
+        )
+        tokenizer = pretrained.load(
+            "AutoTokenizer", str(self.adapter if has_tokenizer else self.base), **options
+        )
+        self.renderer = Renderer(tokenizer, config.chat, pretrained.end_ids(self.base, described))
+        context = getattr(described.get_text_config(), "max_position_embeddings", None) or 10**6
+        room = context - config.sampling.max_new_tokens
+        if room < 1:
+            raise UserError(f"sampling.max_new_tokens leaves no room in a context of {context}.")
+        self.prompt_limit: int = min(config.chat.max_prompt_tokens or room, room)
+
+    def policy(self, device: torch.device) -> LanguagePolicy:
+        dtype = pretrained.choose_dtype(self.config.model.dtype, device)
+        model = load_model(self.config, self.base, self.adapter, dtype).to(device)
+        return LanguagePolicy(model, self.renderer, self.config, dtype)

@@ -1,0 +1,64 @@
+"""The user's own task: rows and reward functions as TRL takes them."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from lever_grpo.config.schema import Data
+from lever_grpo.data.conversations import ChatRow, chat_row, user_turn
+from lever_grpo.data.records import Record
+from lever_grpo.seeds import deal
+from lever_grpo.tasks.chat.kinds import Kind
+from lever_grpo.tasks.chat.rewards import text_of
+
+_PROMPTS = ("prompt", "messages", "question", "text", "input")
+
+
+def row(record: Record, data: Data, labelled: bool) -> ChatRow:
+    source = record.column(data.input_column, _PROMPTS, "input")
+    target = record.column(
+        data.target_column, ["completion"], "target", labelled and bool(data.target_column)
+    )
+    prompt, completion = record.fields[source], record.fields.get(target)
+    if source.strip().casefold() == "messages" and _ends_in_a_reply(prompt):
+        prompt, completion = prompt[:-1], prompt[-1:]
+    columns = {name.strip(): value for name, value in record.fields.items() if name != source}
+    task = record.task(data.task_column if labelled else None)
+    return chat_row(prompt, completion, columns=columns, task=task, where=record.where)
+
+
+def _ends_in_a_reply(messages: Any) -> bool:
+    last = messages[-1] if isinstance(messages, list) and messages else None
+    return isinstance(last, dict) and last.get("role") == "assistant"
+
+
+def exact_match(completions: Sequence[Any], answer: Sequence[Any]) -> list[float | None]:
+    """1 where the reply is the row's `answer`, but for case, spacing and a final full stop."""
+
+    def plain(text: object) -> str:
+        return " ".join(str(text).casefold().split()).removesuffix(".")
+
+    pairs = zip(completions, answer, strict=True)
+    return [
+        None if truth is None else float(plain(text_of(one)) == plain(truth))
+        for one, truth in pairs
+    ]
+
+
+def sample(seed: int) -> dict[str, list[dict[str, Any]]]:
+    """Questions whose answer is one word. The model knows it, and has to learn to say no more."""
+    people = ["Ann", "Ben", "Eva", "Joe", "Mia", "Tom"]
+    colours = ["red", "blue", "green", "black", "white", "yellow"]
+    things = ["car", "hat", "bike", "door", "cup", "coat", "boat", "pen"]
+    rows = [
+        {
+            "prompt": user_turn(f"{who} has a {colour} {thing}. What colour is it? Say one word."),
+            "completion": colour,
+            "answer": colour,
+        }
+        for who, colour, thing in itertools.product(people, colours, things)
+    ]
+    return deal(rows, {"train": 160, "val": 28, "test": 100}, seed)
+
+
+KIND = Kind(headers=_PROMPTS, row=row, sample=sample, rewards={"exact_match": exact_match})

@@ -1,0 +1,50 @@
+import pytest
+
+from lever_grpo.data.records import Record
+from lever_grpo.tasks.math import KIND, math_answer, math_format
+from tests.support.commands import composed
+
+DATA = composed("experiment=math").data
+
+
+@pytest.mark.parametrize(
+    ("text", "truth", "right", "stated"),
+    [
+        ("3 + 4 = 7", "7", 1, 1),
+        ("She has 7 apples.", "7", 1, 0),
+        ("7 apples, not 8", "7", 0, 0),
+        ("#### 1,200\nCheck: 5", "1200", 1, 0),
+        ("So \\boxed{0.50}.", "1/2", 1, 1),
+        ("The answer is -$3.", "-3", 1, 1),
+        ("It is 10-3", "-3", 0, 0),
+        ("maybe 8</think>Answer: 7", "7", 1, 1),
+        ("<think>it is = 7", "7", 0, 0),
+        ("1/0", "7", 0, 0),
+        ("", "7", 0, 0),
+    ],
+)
+def test_the_answer_and_its_format(text, truth, right, stated):
+    assert math_answer([text], [f"1 + 1 = <<2>>2\n#### {truth}"]) == [right]
+    assert math_format([[{"role": "assistant", "content": text}]]) == [stated]
+
+
+def test_a_gsm8k_row():
+    row = KIND.row(
+        Record("r", {"question": "Q?", "answer": "48/2 = <<48/2=24>>24\n#### 24"}), DATA, True
+    )
+    assert (row.prompt, row.completion) == (
+        [{"role": "user", "content": "Q?"}],
+        "48/2 = 24\n#### 24",
+    )
+    with pytest.raises(ValueError, match="must be a number, or end in ####"):
+        KIND.row(Record("r", {"question": "Q?", "answer": "about 3 or 4"}), DATA, True)
+
+
+def test_the_sample_datas_own_solutions_earn_the_whole_reward():
+    splits = KIND.sample_rows(DATA)
+    rows = [row for own in splits.values() for row in own]
+    solutions = [row.completion for row in rows]
+    assert (len(splits["test"]), len({row.key for row in rows})) == (200, len(rows))
+    assert set(
+        math_answer(solutions, [row.columns["answer"] for row in rows]) + math_format(solutions)
+    ) == {1}
