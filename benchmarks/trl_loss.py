@@ -1,0 +1,87 @@
+"""Our loss and its gradient against TRL's, on the same tensors. Needs `pip install trl`.
+
+    python benchmarks/trl_loss.py
+
+TRL's `use_bias_correction_kl`, which multiplies the KL term by the ratio, is turned off.
+"""
+
+import sys
+import tempfile
+
+import torch
+from datasets import Dataset
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from trl import GRPOConfig, GRPOTrainer
+
+from lever_grpo.algorithm import grpo_loss, row_weights, token_kl
+
+REDUCTIONS = {"grpo": "sequence_mean", "dapo": "token_mean", "dr_grpo": "constant"}
+ROWS, LIMIT, BETA, CLIP = 8, 12, 0.04, (0.2, 0.28)
+
+
+def trl_trainer(loss_type: str, level: str, folder: str) -> GRPOTrainer:
+    """Only its loss is used, so any model will do."""
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    LlamaForCausalLM(LlamaConfig(num_attention_heads=1, **sizes)).save_pretrained(folder)
+    settings = GRPOConfig(
+        folder,
+        loss_type=loss_type,
+        importance_sampling_level=level,
+        beta=BETA,
+        epsilon=CLIP[0],
+        epsilon_high=CLIP[1],
+        max_completion_length=LIMIT,
+        use_bias_correction_kl=False,
+        use_cpu=True,
+        bf16=False,
+        report_to="none",
+    )
+    rows = Dataset.from_dict({"prompt": ["a"]})
+    trainer = GRPOTrainer(folder, lambda **_: [], settings, rows, processing_class=tokenizer)
+    trainer.model.train()
+    trainer.current_gradient_accumulation_steps = 1
+    return trainer
+
+
+def gaps(loss_type: str, level: str) -> tuple[float, float]:
+    torch.manual_seed(0)
+    lengths, advantages = torch.randint(1, LIMIT + 1, (ROWS,)), torch.randn(ROWS)
+    mask = torch.arange(LIMIT) < lengths[:, None]
+    new = (-torch.rand(ROWS, LIMIT)).requires_grad_()
+    old, reference = new.detach() + 0.4 * torch.randn(2, ROWS, LIMIT)
+    ours = grpo_loss(
+        *(new, old, mask, advantages, row_weights(lengths, REDUCTIONS[loss_type], LIMIT)),
+        clip=CLIP,
+        level="token" if level == "token" else "sequence_mean",
+        kl=token_kl(new, reference),
+        beta=BETA,
+    ).total
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = trl_trainer(loss_type, level, folder)
+    trainer._get_per_token_logps_and_entropies = lambda *_, **__: (new, new.detach(), None)
+    ids = torch.ones(ROWS, LIMIT, dtype=torch.long)
+    inputs = {"prompt_ids": ids, "prompt_mask": ids, "completion_ids": ids}
+    inputs |= {"completion_mask": mask.long(), "num_items_in_batch": mask.sum().float()}
+    inputs |= {
+        "advantages": advantages,
+        "old_per_token_logps": old,
+        "ref_per_token_logps": reference,
+    }
+    theirs = trainer._compute_loss(trainer.model, inputs)
+    [our_gradient], [their_gradient] = (torch.autograd.grad(one, new) for one in (ours, theirs))
+    return (ours - theirs).abs().item(), (our_gradient - their_gradient).abs().max().item()
+
+
+def main() -> None:
+    found = {
+        (name, level): gaps(name, level) for name in REDUCTIONS for level in ("token", "sequence")
+    }
+    for (name, level), (loss, gradient) in found.items():
+        print(f"{name:8} {level:9} loss differs by {loss:.1e}, gradient by {gradient:.1e}")
+    if max(map(max, found.values())) > 1e-6:
+        sys.exit("They differ.")
+
+
+if __name__ == "__main__":
+    main()
