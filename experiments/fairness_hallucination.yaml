@@ -9,6 +9,7 @@ data:
   kind: fairness_hallucination
 reward:
   functions: [bbq, halueval]
+  accuracy: [bbq, halueval]
 kl:
   beta: 0.05
 sampling:

@@ -12,6 +12,7 @@ data:
   max_test: 2000
 reward:
   functions: [bbq, halueval]
+  accuracy: [bbq, halueval]
 kl:
   beta: 0.05
 lora:

@@ -3,10 +3,18 @@
 from pathlib import Path
 
 from lever_grpo import console
-from lever_grpo.commands.job import Job, main
+from lever_grpo.commands.command_line import main
+from lever_grpo.commands.job import Job
+from lever_grpo.config.keys import is_within
 from lever_grpo.config.selector import SelectorConfig
 from lever_grpo.data.files import check_output
 from lever_grpo.errors import UserError
+
+_SETTINGS = (
+    *("experiment", "cache_dir", "overwrite", "trainer", "data", "model", "reader", "reward"),
+    *("collect", "grpo.group_size"),
+    *("selector.encoder", "selector.shots", "selector.pool", "selector.pool_size"),
+)
 
 
 def run(job: Job) -> None:
@@ -15,19 +23,24 @@ def run(job: Job) -> None:
         raise UserError(
             "collect makes a selector's groups from labelled text, not from data.rollouts."
         )
+    for key in job.typed:
+        if not is_within(key, _SETTINGS):  # only a warning, so that train's line can be reused
+            console.warn(f"{key} has no effect on collect.")
     output = Path(job.arguments["output"] or job.folder / "rollouts.json").expanduser()
     embeddings = output.with_suffix(".safetensors")
     check_output(output, (".json",), config.overwrite)
     check_output(embeddings, (".safetensors",), config.overwrite)
 
     from lever_grpo import ranks  # torch loads once the settings hold
+    from lever_grpo.data.tensors import write_matrix
     from lever_grpo.recipes.selector import reader_task
     from lever_grpo.stages.devices import launch
 
     device = launch(config.trainer)
     task = ranks.on_all(lambda: reader_task(config, device))
     groups = task.collect()
-    ranks.on_first(lambda: task.write(groups, output, embeddings))
+    ranks.on_first(lambda: task.write(groups, output))
+    ranks.on_first(lambda: write_matrix(embeddings, task.bank.vectors))
     console.say(f"Wrote {len(groups)} groups. Train on them with data.rollouts={output}")
 
 

@@ -13,7 +13,6 @@ from lever_grpo.extras import require
 Item = TypeVar("Item")
 
 _MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
-_MOST_FAILURES_IN_A_ROW = 16
 
 
 class Endpoint:
@@ -54,7 +53,8 @@ class Endpoint:
     def _give_up_if_hopeless(self, error: Exception) -> None:
         self._failures_in_a_row += 1
         refused = getattr(error, "status_code", None) in (401, 403, 404)
-        if refused or self._failures_in_a_row >= _MOST_FAILURES_IN_A_ROW:
+        # Time-outs end last, so a healthy server can give as many in a row as there are workers.
+        if refused or self._failures_in_a_row >= max(3 * self.settings.concurrency, 16):
             raise UserError(
                 f"The {self.role} at {self.settings.base_url} keeps failing: "
                 f"{self._describe(error)} What it has answered so far is cached."

@@ -1,7 +1,8 @@
 """evaluate run=DIR [data.test=FILE]: score a finished run beside its baselines."""
 
 from lever_grpo import console
-from lever_grpo.commands.job import Job, main
+from lever_grpo.commands.command_line import main
+from lever_grpo.commands.job import Job
 from lever_grpo.config.schema import Config
 from lever_grpo.errors import UserError
 from lever_grpo.runs.folder import Export, RunFolder

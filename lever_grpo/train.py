@@ -1,6 +1,7 @@
 """train [overrides] [--multirun]: pretrain, then GRPO, evaluating before and after each."""
 
-from lever_grpo.commands.job import Job, main
+from lever_grpo.commands.command_line import main
+from lever_grpo.commands.job import Job
 from lever_grpo.commands.resume import resumed_config
 from lever_grpo.runs.folder import RunFolder
 

@@ -9,6 +9,7 @@ data:
 chat:
   system: null # a system message for conversations that have none
   wrap_text: false # send a plain-text prompt as a user's message, not as text to continue
+  prerendered: false # plain-text prompts hold the chat template already, control tokens and all
   arguments: {} # for the chat template: +chat.arguments.enable_thinking=false
   max_prompt_tokens: null # null is what the model's context leaves
 

@@ -71,9 +71,10 @@ class Training:
     def _claim(self, fingerprint: str) -> str:
         if not self.in_place:
             self.folder.clear()
-            if self.earlier:
-                self.folder.copy_from(self.earlier)
-        return self.folder.write_record(self.config, fingerprint, self.experiment)
+        run_id = self.folder.write_record(self.config, fingerprint, self.experiment)
+        if self.earlier and not self.in_place:
+            self.folder.copy_from(self.earlier)
+        return run_id
 
     def _end(self, status: str, **more: str) -> None:
         summary = self.results.summary(status, self.config.seed) | more

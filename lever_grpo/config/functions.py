@@ -34,6 +34,9 @@ def bind(
 def find(name: str) -> Callable[..., Any]:
     """Import `file.py:function` or `package.module:function`."""
     source, _, attribute = name.rpartition(":")
+    # As under `python -m`, and so that a file can import its neighbours.
+    folders = [Path.cwd(), *([Path(source).resolve().parent] if source.endswith(".py") else [])]
+    sys.path += [str(folder) for folder in folders if str(folder) not in sys.path]
     try:
         module = (
             _run_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)

@@ -40,6 +40,7 @@ class Decoding(Sampling):
 class Chat(Section):
     system: str | None
     wrap_text: bool
+    prerendered: bool
     arguments: dict[str, Any]
     max_prompt_tokens: PositiveInt | None
 
@@ -73,7 +74,7 @@ class Functions(Section):
     name: Literal["functions"]
     functions: Annotated[list[Text], Field(min_length=1)]
     weights: list[float] | None
-    accuracy: str | None
+    accuracy: list[str] | None
     correct_at: float
     timeout: PositiveFloat
 
@@ -127,6 +128,8 @@ class LanguageConfig(Config):
             raise ValueError("a language model samples for itself, so it needs grpo.mode=online")
         if "judge" in self.reward.functions and not (self.judge.name and self.judge.base_url):
             raise ValueError("the judge needs judge.name and judge.base_url")
+        if self.chat.wrap_text and self.chat.prerendered:
+            raise ValueError("chat.wrap_text and chat.prerendered exclude each other")
         if self.judge.low >= self.judge.high:
             raise ValueError("judge.low must be below judge.high")
         return self
@@ -143,3 +146,7 @@ class LanguageConfig(Config):
             columns = [f"data.{key}_column" for key in ("input", "target", "task")]
             idle |= dict.fromkeys(columns, "BBQ and HaluEval rows have fixed fields")
         return idle
+
+    def skipped_settings(self) -> dict[str, str]:
+        own = [] if self.sft.max_steps else ["sft.lr", "sft.prompts_per_step", "sft.eval_every"]
+        return super().skipped_settings() | dict.fromkeys(own, "sft.max_steps=0 skips SFT")

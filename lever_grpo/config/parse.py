@@ -6,6 +6,7 @@ from typing import Any
 from omegaconf import OmegaConf
 from pydantic import ValidationError
 
+from lever_grpo import console
 from lever_grpo.config.files import CONF
 from lever_grpo.config.keys import is_within, unknown_key
 from lever_grpo.config.language import LanguageConfig
@@ -28,12 +29,14 @@ def parse(values: Mapping[str, Any]) -> Config:
 
 
 def refuse_idle(config: Config, typed: Iterable[str]) -> None:
-    """Refuse keys from the command line that the run would ignore."""
-    idle = config.idle_settings()
+    """Refuse, or warn of, keys from the command line that the run would ignore."""
     for key in typed:
-        for section, reason in idle.items():
+        for section, reason in config.idle_settings().items():
             if is_within(key, [section]):
                 raise UserError(f"{key} would have no effect: {reason}.")
+        for section, reason in config.skipped_settings().items():
+            if is_within(key, [section]):
+                console.warn(f"{key} has no effect: {reason}.")
 
 
 def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:

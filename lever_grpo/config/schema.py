@@ -267,3 +267,9 @@ class Config(Section):
         """The keys and sections that can have no effect beside the other settings, and why."""
         idle = {"lr.floor": "lr=constant does not decay"} if self.lr.name == "constant" else {}
         return idle | ({"kl.beta": "kl=none has no KL term"} if self.kl.name == "none" else {})
+
+    def skipped_settings(self) -> dict[str, str]:
+        """Those of a stage that is skipped. A sweep may do that, so they only get a warning."""
+        own = set(Grpo.model_fields) - {"epochs", "max_steps", "group_size"}
+        keys = [*(f"grpo.{key}" for key in own), "advantage", "clip", "kl", "lr", "curriculum"]
+        return dict.fromkeys(keys if self.grpo.skipped else [], "GRPO is skipped")

@@ -134,3 +134,14 @@ class SelectorConfig(Config):
             for key in ("data.keep_fallback", "data.rescale_scores"):
                 idle[key] = "it is for Lever-Plus files, given as data.rollouts and data.embeddings"
         return idle
+
+    def skipped_settings(self) -> dict[str, str]:
+        skipped = super().skipped_settings()
+        if not self.rce.epochs:
+            own = [f"rce.{key}" for key in Rce.model_fields if key != "epochs"]
+            own += ["collect"] if self.grpo.mode == "online" else []
+            skipped |= dict.fromkeys(own, "rce.epochs=0 skips RCE")
+        if self.data.embeddings:
+            pools = ["selector.pool", "selector.pool_size", "selector.shots"]
+            skipped |= dict.fromkeys(pools, "the file's groups decide that, but for new queries")
+        return skipped

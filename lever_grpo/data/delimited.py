@@ -2,7 +2,6 @@
 
 import csv
 import io
-import itertools
 from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -21,7 +20,7 @@ def read_delimited(path: Path, expected: Collection[str], bad: BadRows) -> list[
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
     delimiter, skipped = _find_header(text, expected, path.suffix.lower() == ".tsv")
     rows = iter(_parse(path, text, delimiter, skipped))
-    _, header = next(rows)
+    _, header = next(rows, (0, [""]))
     _refuse_repeated_names(path, header, expected)
     records = []
     for number, (line, cells) in enumerate(rows, 1):
@@ -40,28 +39,34 @@ def read_delimited(path: Path, expected: Collection[str], bad: BadRows) -> list[
 
 
 def _find_header(text: str, expected: Collection[str], tabs_first: bool) -> tuple[str, int]:
-    def merit(choice: tuple[str, int]) -> tuple[int, int, int]:
-        delimiter, index = choice
-        cells = [column_key(cell) for cell in next(csv.reader([lines[index]], delimiter=delimiter))]
-        if not any(cells):
-            return -1, 0, 0
-        return len(set(cells) & set(expected)), -index, len(cells)
-
-    lines = [line or " " for line in text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN]]
-    delimiters = "\t" * tabs_first + _DELIMITERS
-    return max(itertools.product(delimiters, range(len(lines))), key=merit)
+    """Failing any expected name, it is the first line that is as wide as most."""
+    lines = [line[:10_000] for line in text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN]]
+    merits = {}
+    for delimiter in "\t" * tabs_first + _DELIMITERS:
+        rows = [next(csv.reader([line], delimiter=delimiter), []) for line in lines]
+        cells = Counter(column_key(cell) for row in rows for cell in row)
+        names = {name for name in expected if cells[name] == 1}  # one that recurs is a label
+        [(usual, _)] = Counter(_width(row) for row in rows if _width(row)).most_common(1) or [
+            (0, 0)
+        ]
+        for index, row in enumerate(rows):
+            matches, width = len(names & set(map(column_key, row))), _width(row)
+            merits[delimiter, index] = (width > 0, matches, width == usual > 1, -index, len(row))
+    return max(merits, key=lambda choice: merits[choice])
 
 
 def _parse(path: Path, text: str, delimiter: str, skipped: int) -> list[tuple[int, list[str]]]:
     body = text.split("\n", skipped)[-1]
+    # Tab-separated files often quote nothing, and then a quotation mark is just text.
+    plain = list(_rows(path, body, delimiter, skipped, quoted=False)) if delimiter == "\t" else []
+    rectangular = len({len(cells) for _, cells in plain}) == 1
     try:
-        return list(_rows(path, body, delimiter, skipped, quoted=True))
+        rows = list(_rows(path, body, delimiter, skipped, quoted=True))
     except UserError:
-        # Tab-separated files often quote nothing, and then a quotation mark is just text.
-        plain = list(_rows(path, body, delimiter, skipped, quoted=False))
-        if delimiter == "\t" and len({len(cells) for _, cells in plain}) == 1:
-            return plain
-        raise
+        if not rectangular:
+            raise
+        return plain
+    return plain if rectangular and len(plain) > len(rows) else rows
 
 
 def _rows(
@@ -104,7 +109,7 @@ def _last_label_is_cut(records: list[Record], column: str) -> bool:
         return False
     *earlier, last = (record.fields.get(column, "") for record in records)
     labels = set(earlier)
-    recurring = len(earlier) >= 4 * len(labels)
+    recurring = len(earlier) >= 2 * len(labels)
     return (
         recurring and bool(last) and last not in labels and any(x.startswith(last) for x in labels)
     )

@@ -43,9 +43,9 @@ def _decode(path: Path, raw: bytes) -> str:
         return raw.decode(encoding)
     except UnicodeDecodeError as error:
         cut_off = error.end >= len(raw) - 3 and re.search("end of data|truncated", error.reason)
-        # Beside valid UTF-8 accents, a stray byte is damage and no sign of another encoding.
-        windows = encoding == "utf-8" and raw.decode("utf-8", "ignore").isascii()
-        if windows:
+        # Among mostly valid UTF-8 accents, a stray byte is damage and no sign of another encoding.
+        accents = re.findall(r"[^\0-\x7f]", raw.decode("utf-8", "replace"))
+        if encoding == "utf-8" and 2 * accents.count("\ufffd") >= len(accents) + bool(cut_off):
             return raw.decode("cp1252", "replace")
         line = raw[: error.start].decode(encoding, "ignore").count("\n") + 1
         cause = "the file is cut off inside a character" if cut_off else f"not valid {encoding}"

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from lever_grpo import console
 from lever_grpo.config.schema import Sources
 from lever_grpo.data.records import BadRows, Record, column_key, missing_column
 from lever_grpo.data.tables import read_table
@@ -16,7 +17,7 @@ from lever_grpo.seeds import digest
 
 MAX_FIELD = 1_000_000  # characters
 _INPUTS = ("text", "question", "prompt", "input", "sentence", "query")
-_TARGETS = ("label", "category", "answer", "answers", "target", "intent", "class")
+_TARGETS = ("label", "answer", "answers", "target", "category", "intent", "class")
 
 
 @dataclass(frozen=True)
@@ -79,14 +80,20 @@ def _names(given: str | None, usual: Sequence[str]) -> list[str]:
 
 
 def _choose(source: Sources, role: str, names: list[str], found: list[str]) -> str:
-    for name in names:
-        if name in map(column_key, found):
-            return name
-    raise UserError(f"{source}: {missing_column(role, names, found)}.")
+    present = [name for name in names if name in map(column_key, found)]
+    if not present:
+        raise UserError(f"{source}: {missing_column(role, names, found)}.")
+    if len(present) > 1:
+        console.warn(
+            f"{source}: taking {present[0]}, not {' or '.join(present[1:])}, as the {role} column. "
+            f"data.{role}_column names another."
+        )
+    return present[0]
 
 
 def _row(record: Record, chosen: dict[str, str]) -> Row:
-    fields = {column_key(name): value for name, value in record.fields.items()}
+    named = {k: dict(enumerate(v)).get(record.fields[k]) for k, v in record.class_names.items()}
+    fields = {column_key(name): value for name, value in {**record.fields, **named}.items()}
     values = {role: fields.get(name) for role, name in chosen.items()}
     return Row(
         input=_text(values["input"], chosen["input"]),

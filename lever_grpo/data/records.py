@@ -1,7 +1,7 @@
 """A row of a user's file, and what happens to one that can't be used."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from lever_grpo import console
@@ -12,6 +12,7 @@ from lever_grpo.errors import UserError
 class Record:
     where: str  # the file and the row, for messages
     fields: Mapping[str, Any]
+    class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of numbered labels
 
     def column(
         self, given: str | None, usual: Sequence[str], role: str, required: bool = True

@@ -51,6 +51,8 @@ def make_splits(
             train = _without(rows, [row for row in train if id(row) not in taken])
             console.say(f"No data.{name}: holding out {len(rows)} training rows, by data.seed.")
         held_out[name] = subset(rows, name, most, settings.seed)
+    if not train:
+        raise UserError(f"{settings.train}: no training rows are left beside the held-out ones.")
     return Splits(subset(train, "train", settings.max_train, settings.seed), **held_out)
 
 

@@ -117,8 +117,4 @@ def _read_hub(source: str, split: str) -> list[Record]:
     except (OSError, ValueError, RuntimeError) as error:
         raise UserError(f"{source}: no such file, and no such data set ({error}).") from None
     names = {k: v.names for k, v in table.features.items() if isinstance(v, datasets.ClassLabel)}
-    rows = (
-        row | {k: dict(enumerate(labels)).get(row[k]) for k, labels in names.items()}
-        for row in table
-    )
-    return [Record(*row) for row in _numbered(source, rows)]
+    return [Record(where, row, names) for where, row in _numbered(source, table)]

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from lever_grpo.data.files import replacing
 from lever_grpo.errors import UserError
 
 SUFFIXES = (".pt", ".pth", ".npy", ".safetensors")
@@ -34,6 +35,11 @@ def read_matrix(path: Path) -> Tensor:
     if broken := (~matrix.isfinite().all(1)).nonzero().flatten().tolist():
         raise UserError(f"{path}, row {broken[0]}: the embedding holds NaN or infinity.")
     return matrix
+
+
+def write_matrix(path: Path, matrix: Tensor) -> None:
+    with replacing(path) as draft:
+        save_file({"embeddings": matrix.contiguous()}, draft)
 
 
 def _load(path: Path) -> Any:

@@ -30,23 +30,25 @@ class RunFolder:
         return any((self.path / name).exists() for name in _RESULTS)
 
     def check_free(self, overwrite: bool) -> None:
-        if overwrite:
-            return
-        if self.has_results():
+        present = [self.path / name for name in _CONTENTS if (self.path / name).exists()]
+        marks = [path for path in present if path.name in ("config.yaml", "summary.json")]
+        if present and not (marks and all(map(_is_ours, marks))):
+            raise UserError(
+                f"{present[-1]} is not a run's to replace. Choose another hydra.run.dir."
+            )
+        if self.has_results() and not overwrite:
             raise UserError(
                 f"{self.path} holds an earlier run's results. Choose another hydra.run.dir, "
                 f"continue it with resume={self.path}, or replace it with overwrite=true."
             )
-        for file in (self.path / "config.yaml", self.path / "summary.json"):
-            if file.exists() and "format_version" not in file.read_text(errors="replace")[:40]:
-                raise UserError(f"{file} is not ours to replace. Choose another hydra.run.dir.")
 
     def clear(self) -> None:
         for name in _CONTENTS:
             files.remove(self.path / name)
 
     def copy_from(self, other: "RunFolder") -> None:
-        for name in _CONTENTS:
+        """Its results alone: the copy is a run of its own, with its own id."""
+        for name in _RESULTS:
             source = other.path / name
             if source.exists():
                 (shutil.copytree if source.is_dir() else shutil.copy)(source, self.path / name)
@@ -127,6 +129,10 @@ def stored_settings(path: str) -> dict[str, Any] | None:
 
 def plain(config: Config) -> dict[str, Any]:
     return config.model_dump(mode="json", exclude_unset=True)
+
+
+def _is_ours(path: Path) -> bool:
+    return path.is_file() and b"format_version" in path.read_bytes()[:40]
 
 
 def _write_yaml(path: Path, values: dict[str, Any]) -> None:

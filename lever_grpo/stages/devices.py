@@ -5,12 +5,13 @@ import warnings
 
 import torch
 from lightning_fabric import Fabric
-from pytorch_lightning import Callback, Trainer
+from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.strategies import DDPStrategy
+from pytorch_lightning.utilities.exceptions import SIGTERMException
 
 from lever_grpo.config.schema import Devices
-from lever_grpo.errors import UserError
+from lever_grpo.errors import Terminated, UserError
 
 
 def launch(settings: Devices) -> torch.device:
@@ -51,6 +52,18 @@ def make_trainer(settings: Devices, callbacks: list[Callback]) -> Trainer:
         enable_progress_bar=False,
         enable_model_summary=False,
     )
+
+
+def fit(trainer: Trainer, module: LightningModule) -> None:
+    """Lightning exits with status 0 on SIGTERM and 1 on Ctrl-C, which would hide what happened."""
+    try:
+        trainer.fit(module)
+    except SIGTERMException:
+        raise Terminated from None
+    except SystemExit:
+        if trainer.interrupted:
+            raise KeyboardInterrupt from None
+        raise
 
 
 def _accelerator(settings: Devices) -> str:

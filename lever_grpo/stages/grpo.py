@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lever_grpo import algorithm
+from lever_grpo import algorithm, console
 from lever_grpo.algorithm.advantages import Estimator
 from lever_grpo.config.schema import AdaptiveKL, Clip, Config, NoKL, Off
 from lever_grpo.groups import Group, Sample
@@ -135,6 +135,10 @@ class GRPOModule(StageModule):
             self.success = self.rollouts.success_rates()
         self.plan = self.rollouts.plan(self.success)
         self.total_steps = len(self.plan) * self.settings.updates_per_rollout
+        if self.total_steps < (self.settings.max_steps or 0):
+            console.warn(
+                f"grpo.epochs ends GRPO at step {self.total_steps}, before grpo.max_steps."
+            )
 
     def snapshot(self) -> dict[str, Any]:
         return super().snapshot() | {

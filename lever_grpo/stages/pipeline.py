@@ -16,7 +16,7 @@ from lever_grpo.runs import checkpoints
 from lever_grpo.runs.folder import RunFolder
 from lever_grpo.runs.journal import Journal
 from lever_grpo.runs.results import Results
-from lever_grpo.stages.devices import make_trainer
+from lever_grpo.stages.devices import fit, make_trainer
 from lever_grpo.stages.module import StageModule
 from lever_grpo.stages.supervisor import Supervisor
 from lever_grpo.stages.validation import Keeper, predict, score
@@ -42,6 +42,7 @@ class Pipeline:
         self.steps = 0  # of the stages that have ended
 
     def run(self, stages: Sequence[StageModule]) -> None:
+        self.task.remember_in(self.folder.checkpoint("grpo").parent)
         for entry, predictor in self.task.contenders("start", self.policy).items():
             val = self._evaluate(entry, predictor)
         score(self.task, val, self.config.checkpoint.metric)  # a wrong name should fail now
@@ -84,7 +85,7 @@ class Pipeline:
             advance(module.steps_done)
             supervisor = Supervisor(module, keeper, self.journal, checkpoint, self.steps, advance)
             trainer = make_trainer(self.config.trainer, [supervisor])
-            trainer.fit(module)
+            fit(trainer, module)
         module.to(trainer.strategy.root_device)  # `fit` leaves it on the CPU
 
     def _evaluate(

@@ -45,7 +45,8 @@ class Supervisor(Callback):
 
     def _save_if_due(self) -> None:
         waited = time.monotonic() - self._saved_at
-        if waited >= self.module.config.checkpoint.every_seconds or self.module.finished:
+        ending = self.module.finished or self.module.trainer.received_sigterm
+        if ending or waited >= self.module.config.checkpoint.every_seconds:
             checkpoints.save(
                 self.checkpoint, self.module.snapshot() | {"best": self.keeper.snapshot()}
             )

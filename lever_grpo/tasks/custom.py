@@ -9,7 +9,7 @@ from lever_grpo.data.conversations import ChatRow, chat_row, user_turn
 from lever_grpo.data.records import Record
 from lever_grpo.seeds import deal
 from lever_grpo.tasks.chat.kinds import Kind
-from lever_grpo.tasks.chat.rewards import text_of
+from lever_grpo.tasks.chat.rewards import answers_of
 
 _PROMPTS = ("prompt", "messages", "question", "text", "input")
 
@@ -32,17 +32,16 @@ def _ends_in_a_reply(messages: Any) -> bool:
     return isinstance(last, dict) and last.get("role") == "assistant"
 
 
-def exact_match(completions: Sequence[Any], answer: Sequence[Any]) -> list[float | None]:
+def exact_match(
+    completions: Sequence[Any], answer: Sequence[Any], in_thought: Sequence[bool] | None = None
+) -> list[float | None]:
     """1 where the reply is the row's `answer`, but for case, spacing and a final full stop."""
 
     def plain(text: object) -> str:
         return " ".join(str(text).casefold().split()).removesuffix(".")
 
-    pairs = zip(completions, answer, strict=True)
-    return [
-        None if truth is None else float(plain(text_of(one)) == plain(truth))
-        for one, truth in pairs
-    ]
+    pairs = zip(answers_of(completions, in_thought), answer, strict=True)
+    return [None if truth is None else float(plain(one) == plain(truth)) for one, truth in pairs]
 
 
 def sample(seed: int) -> dict[str, list[dict[str, Any]]]:

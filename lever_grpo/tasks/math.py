@@ -11,43 +11,43 @@ from lever_grpo.data.conversations import ChatRow, chat_row, user_turn
 from lever_grpo.data.records import Record
 from lever_grpo.seeds import deal, random_for
 from lever_grpo.tasks.chat.kinds import Kind
-from lever_grpo.tasks.chat.rewards import text_of
+from lever_grpo.tasks.chat.rewards import answers_of
 
 _QUESTIONS = ("question", "problem", "prompt")
 # A minus sign counts only where it can't be a subtraction or a range.
 _NUMBER = r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+|/\d+)?|(?<!\w)\.\d+)"
-_MARKED = re.compile(rf"(?:####|\\boxed\{{)\s*\\?\$?({_NUMBER})")
-_STATED = re.compile(
-    rf"(?:####|\\boxed\{{|answer is|answer:|=)[\s*:$]*{_NUMBER}[^\d\n]{{0,20}}$", re.I
-)
+_HASHED = re.compile(rf"####\s*\$?({_NUMBER})[^\d\n]{{0,20}}$", re.M)
+_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")
+_STATED = re.compile(rf"(?:####|answer is|answer:|=)[\s*:$]*{_NUMBER}[^\d\n]{{0,20}}$", re.I)
+_ENDS_IN_A_BOX = re.compile(_BOXED.pattern + r"[^\d\n]{0,20}[\s$\\\].]*$")
 
 
 def final_number(text: str) -> Fraction | None:
     """The last one after `####` or in a box, and failing that the last one of all."""
-    found = _MARKED.findall(text) or re.findall(_NUMBER, text)
+    found = _HASHED.findall(text) or _BOXED.findall(text) or re.findall(_NUMBER, text)
     try:
-        return Fraction(re.sub("[,$]", "", found[-1]))
+        plain = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", found[-1])
+        plain = re.sub(r"\\text\{[^\d}]*\}|\{,\}|\\?[$%,! ]", "", plain)
+        return Fraction(plain) if re.fullmatch(_NUMBER, plain) else None
     except (IndexError, ValueError, ZeroDivisionError):
         return None
 
 
-def math_answer(completions: Sequence[Any], answer: Sequence[Any]) -> list[float]:
+def math_answer(
+    completions: Sequence[Any], answer: Sequence[Any], in_thought: Sequence[bool] | None = None
+) -> list[float]:
     """1 for the right number, outside any thinking."""
-    said = [final_number(_after_thinking(text_of(one))) for one in completions]
+    said = map(final_number, answers_of(completions, in_thought))
     truths = [final_number(str(one)) for one in answer]
     return [float(a is not None and a == b) for a, b in zip(said, truths, strict=True)]
 
 
-def math_format(completions: Sequence[Any]) -> list[float]:
+def math_format(
+    completions: Sequence[Any], in_thought: Sequence[bool] | None = None
+) -> list[float]:
     """1 for a reply that ends by stating its result: `#### 7`, a box, `the answer is 7`, `= 7`."""
-    return [
-        float(bool(_STATED.search(_after_thinking(text_of(one)).strip()))) for one in completions
-    ]
-
-
-def _after_thinking(text: str) -> str:
-    """The opening tag is not needed, since a chat template may have written it."""
-    return text.rpartition("</think>")[2].partition("<think>")[0]
+    texts = answers_of(completions, in_thought)
+    return [float(bool(_STATED.search(text) or _ENDS_IN_A_BOX.search(text))) for text in texts]
 
 
 def row(record: Record, data: Data, labelled: bool) -> ChatRow:
@@ -57,9 +57,10 @@ def row(record: Record, data: Data, labelled: bool) -> ChatRow:
     if not labelled:
         return chat_row(user_turn(question), where=record.where)
     answer = str(record.fields[record.column(data.target_column, ["answer", "solution"], "target")])
-    if not _MARKED.search(answer) and not re.fullmatch(_NUMBER, answer.strip()):
+    worked = _HASHED.search(answer) or _BOXED.search(answer)
+    if final_number(answer) is None or not (worked or re.fullmatch(_NUMBER, answer.strip())):
         raise ValueError("the answer must be a number, or end in #### and a number")
-    solution = re.sub("<<.*?>>", "", answer) if _MARKED.search(answer) else f"#### {answer}"
+    solution = re.sub("<<.*?>>", "", answer) if worked else f"#### {answer}"
     columns = {**record.fields, "answer": answer}
     task = record.task(data.task_column)
     return chat_row(user_turn(question), solution, columns=columns, task=task, where=record.where)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Generic
 
 from lever_grpo.groups import Group, Outcome, Prediction, Sample
@@ -47,3 +48,6 @@ class Task(ABC, Generic[E]):
 
     def begin_step(self, step: int, steps: int, epoch: int) -> None:
         """For rewards that depend on how far GRPO has come."""
+
+    def remember_in(self, folder: Path) -> None:
+        """Where to keep what a resumed run must find unchanged, and could not make again."""

@@ -59,6 +59,13 @@ def test_results_are_replaced_only_when_asked_and_only_by_a_run_that_starts(
     assert (run.path / "notes.txt").read_text() == "mine"
 
 
+def test_the_users_own_folders_are_never_replaced(stored_task, tmp_path):
+    (tmp_path / "checkpoints").mkdir()
+    message = refusal("train", *stored_task, "overwrite=true", f"hydra.run.dir={tmp_path}")
+    assert "checkpoints is not a run's to replace" in message
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoints"]
+
+
 def test_a_folder_can_be_used_again_after_bad_input(train, stored_task, tmp_path):
     refusal("train", "data.train=typo.csv", f"hydra.run.dir={tmp_path}")
     assert Run(tmp_path).summary["status"] == "failed"

@@ -81,6 +81,19 @@ def test_answers_may_be_numbers_lists_or_vqa_objects(tmp_path):
     assert found == [("x", "0"), ("x", "false"), ("x", "a", "b"), ("x", "c", "c")]
 
 
+def test_windows_text_that_is_partly_valid_utf8(tmp_path):
+    assert read(tmp_path / "a.csv", "text,label\n„groß“,ä\n".encode("cp1252")) == [("„groß“", "ä")]
+
+
+def test_a_second_likely_column_gets_a_warning(tmp_path, capsys):
+    assert read(tmp_path / "a.csv", "question,category,answer\nq,geo,Paris\n") == [("q", "Paris")]
+    assert "taking answer, not category" in capsys.readouterr().err
+
+
+def test_stray_quotes_in_a_tsv_swallow_no_rows(tmp_path):
+    assert len(read(tmp_path / "a.tsv", 'text\tlabel\n"Open\ta\nmiddle\tb\nis 12"\tc\n')) == 3
+
+
 def test_quotes_in_an_unquoted_tsv_are_text(tmp_path):
     assert read(tmp_path / "a.tsv", 'text\tlabel\n"Hi" he said\tx\n') == [('"Hi" he said', "x")]
 
@@ -93,6 +106,7 @@ def test_quotes_in_an_unquoted_tsv_are_text(tmp_path):
         ("a.csv", "text,label\n", "there are no rows"),
         ("a.csv", "text,kind\na,b\n", "no target column named label .* It has: text, kind"),
         ("a.csv", "body;kind\na;b\n", "no input column .* It has: body, kind"),
+        ("a.csv", "Title\nbody,kind\na,question\nb,question\n", "It has: body, kind"),
         ("a.csv", "text,label,label\na,b,c\n", "2 columns named label"),
         ("a.csv", "text,label\na,b\nc", r"row 2 \(line 3\): only 1 of 2 fields"),
         ("a.csv", 'text,label\na,b\n"c\nd', "line 3: a quote is never closed"),

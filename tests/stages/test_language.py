@@ -21,7 +21,7 @@ def letters(completions, **kwargs):
 def as_in_trl(prompts, completions, completion_ids, trainer_state, log_metric, log_extra, meta):
     assert not any(p[0]["content"] in c[0]["content"] for p, c in zip(prompts, completions))
     assert all(m == {"word": p[0]["content"]} for m, p in zip(meta, prompts))
-    log_metric("step", trainer_state.global_step)
+    log_metric("progress", trainer_state.global_step / trainer_state.max_steps)
     log_extra("tokens", [len(ids) for ids in completion_ids])
     return [0.0] * len(completions)
 
@@ -84,6 +84,12 @@ def test_sft_teaches_the_answers_and_where_they_end(train, task):
     assert (before["accuracy"], after["accuracy"], after["truncated"]) == (0, 1, 0)
 
 
+def test_sft_does_not_depend_on_the_sampling_temperature(train, task):
+    settings = (*task, "sft.max_steps=1", "grpo.max_steps=0")
+    cold, hot = (train(*settings, f"sampling.temperature={t}").untimed_steps() for t in (0.5, 2))
+    assert cold == hot
+
+
 def test_the_reference_includes_what_sft_taught(trained):
     first, second = trained.steps("grpo")
     assert trained.summary["stages"]["pretrain"]["kept_step"] == 5
@@ -101,7 +107,7 @@ def test_a_reward_function_written_for_trl(train, task, files):
         "grpo.max_steps=2",
         "checkpoint.metric=terms/as_in_trl",
     )
-    assert run.curve("logged/step") == [0, 1]
+    assert run.curve("logged/progress") == [0, 0.5]
     for row in read_lines(run.path / "predictions" / "grpo.test.jsonl"):
         assert row["details"]["tokens"] == len(row["actions"])
 

@@ -32,7 +32,7 @@ def test_each_option_of_a_group_gives_its_own_weights(train, stored_task, group)
         "rce.lr=2e-3 rce.epochs=2 rce.temp_start=1 rce.temp_end=0.1 rce.prompts_per_step=8",
         "rce.skip_failed_groups=false kl.beta=1 clip.low=0.01 clip.high=0.01 lr.warmup_steps=3",
         "advantage.scale=0.1 advantage.limit=0.5 advantage.std_floor=2 reward.soft_weight=3",
-        "grpo.ratio=token grpo.reduction=sequence_sum grpo.prompts_per_step=8 grpo.max_steps=3",
+        "grpo.ratio=token grpo.prompts_per_step=8 grpo.max_steps=3",
         "optimizer.weight_decay=0.5 optimizer.max_grad_norm=0.01 selector.freeze_backbone=true",
     ],
 )
@@ -54,3 +54,17 @@ def test_the_budget_of_prompts_goes_to_more_queries_before_larger_groups(train, 
         sizes = ("data.max_train=30", "grpo.group_size=null", f"collect.max_prompts={budget}")
         train(*text_task, *sizes, "grpo.epochs=0")
         assert expected in capsys.readouterr().err
+
+
+def test_the_reduction_reaches_the_gradient(train, stored_task):
+    """With two picks in every row the reductions differ only in scale, which Adam hides."""
+    settings = (*stored_task, "rce.epochs=0", "grpo.max_steps=1")
+    mean, total = (train(*settings, f"grpo.reduction=sequence_{x}") for x in ("mean", "sum"))
+    assert total.curve("grad_norm") == pytest.approx([2 * mean.curve("grad_norm")[0]])
+
+
+def test_a_setting_that_a_skipped_stage_leaves_unused_gets_a_warning(train, stored_task, capsys):
+    train(*stored_task, "rce.epochs=0", "rce.lr=1", "grpo.epochs=1", "grpo.max_steps=99")
+    warnings = capsys.readouterr().err
+    assert "rce.lr has no effect" in warnings
+    assert "ends GRPO at step 5, before grpo.max_steps" in warnings

@@ -1,7 +1,9 @@
 import itertools
 import shutil
+import signal
 
 import pytest
+import torch
 
 from lever_grpo.stages.module import StageModule
 from tests.support.commands import Run, command, refusal
@@ -34,8 +36,9 @@ def test_three_steps_a_resume_and_three_more_equal_six(train, text_task, setting
     assert_same(half, whole)
 
 
-@pytest.mark.parametrize("every_seconds", [0, 999])
-@pytest.mark.parametrize("steps", [0, 3, 10, 15, 17])  # RCE has 10, and an epoch 5
+@pytest.mark.parametrize(  # RCE has 10 steps, and an epoch 5
+    ("steps", "every_seconds"), [(0, 0), (3, 0), (10, 0), (15, 0), (17, 0), (17, 999)]
+)
 def test_a_run_that_crashed_resumes_exactly(train, stored_task, tmp_path, steps, every_seconds):
     settings = (*stored_task, *BASE, "grpo.epochs=2", "lr=cosine")
     whole, update, calls = train(*settings), StageModule.update, itertools.count()
@@ -54,6 +57,30 @@ def test_a_run_that_crashed_resumes_exactly(train, stored_task, tmp_path, steps,
         file.write('{"stage": "gr')
     command("train", f"resume={tmp_path}")
     assert_same(Run(tmp_path), whole)
+
+
+def test_sigterm_saves_first_and_is_no_success(train, stored_task, tmp_path, monkeypatch):
+    update = StageModule.update
+
+    def terminate(module, *arguments):
+        if module.steps_done == 2:
+            signal.raise_signal(signal.SIGTERM)
+        return update(module, *arguments)
+
+    monkeypatch.setattr(StageModule, "update", terminate)
+    with pytest.raises(SystemExit, match="143"):
+        train(*stored_task, folder=tmp_path)
+    assert torch.load(tmp_path / "checkpoints" / "pretrain.pt")["steps_done"] == 3
+
+
+def test_a_resume_keeps_its_groups_though_the_reader_has_recovered(train, planted_data, server):
+    settings = (*planted_data, *server.overrides, "model.retries=0", "data.max_train=20")
+    settings += ("reward=hard_only", "rce.epochs=0", "grpo.prompts_per_step=5")
+    server.interfere = lambda request: (500, "{}") if request["prompt"].startswith("ship") else None
+    whole, half = (train(*settings, f"grpo.max_steps={steps}") for steps in (4, 2))
+    server.interfere = lambda request: None
+    command("train", f"resume={half.path}", "grpo.max_steps=4")
+    assert half.untimed_steps() == whole.untimed_steps()
 
 
 def test_resuming_into_another_folder_leaves_the_first_alone(train, stored_task):

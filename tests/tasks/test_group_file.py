@@ -43,7 +43,7 @@ def read(tmp_path):
 def test_beams(read, capsys):
     found = read({"_meta": {"note": 1}} | beams(0.046, 0.031))
     assert found == ([3, 8, 40], [[40, 8], [3, 8]], [0.046, 0.031])
-    assert not capsys.readouterr().err
+    assert "Warning" not in capsys.readouterr().err
 
 
 def test_ascending_beams_get_a_warning(read, capsys):

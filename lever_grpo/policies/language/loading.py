@@ -29,6 +29,7 @@ def locate(config: LanguageConfig, start: str | Path | None) -> tuple[str, Path 
             console.warn(f"The adapter in {folder} was trained on {base}. Loading it onto {used}.")
         return (base if ours else config.model.name), folder
     if (folder / "config.json").is_file():
+        console.say(f"Starting from the model in {folder}, which takes the place of model.name.")
         return str(folder), None
     raise UserError(f"{start} holds no finished language run, peft adapter or model.")
 
@@ -47,6 +48,11 @@ def load_model(config: LanguageConfig, base: str, adapter: Path | None, dtype: t
         _checkpoint_layers(model)
     if adapter is not None:
         model = _with_adapter(model, adapter)
+        rank = getattr(model.active_peft_config, "r", config.lora.r)
+        if config.lora.r not in (0, rank):
+            console.warn(
+                f"lora.r={config.lora.r} has no effect: the adapter keeps its rank, {rank}."
+            )
         return model if config.lora.r else model.merge_and_unload().requires_grad_(True)
     return _with_new_adapter(model, config.lora, config.seed) if config.lora.r else model
 

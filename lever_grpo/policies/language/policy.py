@@ -40,7 +40,9 @@ class LanguagePolicy(Policy[Prompt]):
         self.compute = compute
         self.reference: Weights | None = None
         core = model.get_base_model() if hasattr(model, "get_base_model") else model
-        head = Head(core, config.sampling.temperature, trains_entropy=config.grpo.entropy_coef > 0)
+        self.head = head = Head(
+            core, config.sampling.temperature, trains_entropy=config.grpo.entropy_coef > 0
+        )
         with self._precision():
             exact = compute == torch.float32
             self.path = choose_path(core, head, config.execution.attention, exact, self._probe)
@@ -121,7 +123,8 @@ class LanguagePolicy(Policy[Prompt]):
         return {name: one for name, one in self.model.named_parameters() if one.requires_grad}
 
     def begin_stage(self, stage: Stage) -> None:
-        """Both stages train the same weights."""
+        """Both train the same weights. SFT samples nothing, so it has no temperature."""
+        self.head.temperature = self.settings.temperature if stage == "grpo" else 1.0
 
     def weights(self) -> Weights:
         return _on_cpu(self._trained())

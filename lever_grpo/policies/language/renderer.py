@@ -13,7 +13,7 @@ Conversation = str | Sequence[Message]
 Tokens = tuple[int, ...]
 
 _MARK = "\ufdd0"  # a noncharacter, which no real text holds
-_PROBE = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "\ufdd1"}]
+_PROBE = [{"role": "user", "content": "\ufdd2"}, {"role": "assistant", "content": "\ufdd1"}]
 
 
 class Renderer:
@@ -30,8 +30,11 @@ class Renderer:
         self.end_ids = list(dict.fromkeys(i for i in ends if i is not None))
         # Control tokens shape the conversation. Other special tokens, such as <think>, are content.
         framing = {tokenizer.bos_token_id, tokenizer.pad_token_id, *self.end_ids}
-        turns = probe.partition("Q")[0] + probe.partition("\ufdd1")[2]
-        self._control = {text: i for text, i in special.items() if i in framing or text in turns}
+        self._control = {
+            text: i
+            for text, i in special.items()
+            if i in framing or (text in probe and "think" not in text)
+        }
         self._control_pattern = re.compile("|".join(map(re.escape, self._control)) or "(?!)")
 
     def prompt(self, prompt: Conversation) -> Tokens:
@@ -39,7 +42,10 @@ class Renderer:
         if isinstance(prompt, str) and not self.settings.wrap_text:
             lead = self.tokenizer("").input_ids[:1]
             start = lead if lead == [self.tokenizer.bos_token_id] else []
-            return (*start, *self._encode_marked(self._mark_control(prompt)))
+            body = self._encode_marked(
+                prompt if self.settings.prerendered else self._mark_control(prompt)
+            )
+            return body if list(body[:1]) == start else (*start, *body)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*prompt]
         if self.settings.system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self.settings.system}, *messages]
@@ -48,9 +54,10 @@ class Renderer:
 
     def target(self, prompt: Conversation, completion: str) -> Tokens:
         """What sampling should write after `prompt`: the completion, then one end token."""
-        is_chat = self.settings.wrap_text or not isinstance(prompt, str)
-        opening = re.search(r"<think>\s*$", self.tokenizer.decode(self.prompt(prompt)[-4:]))
-        if opening:  # the template has written it already
+        is_chat = (
+            self.settings.wrap_text or self.settings.prerendered or not isinstance(prompt, str)
+        )
+        if self.opens_a_thought(self.prompt(prompt)):
             completion = re.sub(r"^\s*<think>\s*", "", completion)
         end = (self.end_of_turn if is_chat else None, self.tokenizer.eos_token_id, *self.end_ids)
         body = self._encode_marked(self._mark_control(completion))
@@ -65,7 +72,11 @@ class Renderer:
         return text[: min(ends, default=len(text))]
 
     def has_control_token(self, text: str) -> bool:
-        return bool(self._control_pattern.search(text))
+        return not self.settings.prerendered and bool(self._control_pattern.search(text))
+
+    def opens_a_thought(self, prompt: Tokens) -> bool:
+        """Whether the template itself has written the `<think>`."""
+        return bool(re.search(r"<think>\s*$", self.tokenizer.decode(prompt[-8:])))
 
     def _template(self, messages: Sequence[Message], opened: bool) -> str:
         if not self.tokenizer.chat_template:

@@ -61,4 +61,9 @@ class TextEncoder:
     @cached_property
     def _loaded(self) -> tuple[Any, Any]:
         model = pretrained.load("AutoModel", self.name, dtype=torch.float32)
-        return pretrained.load("AutoTokenizer", self.name), model.to(self.device).eval()
+        if model.config.is_encoder_decoder:
+            model = model.get_encoder()
+        tokenizer = pretrained.load("AutoTokenizer", self.name)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        tokenizer.padding_side = "right"
+        return tokenizer, getattr(model, "text_model", model).to(self.device).eval()

@@ -32,8 +32,9 @@ class Rewards:
         self.weights = dict(
             zip(self.functions, settings.weights or [1.0] * len(self.functions), strict=True)
         )
-        if settings.accuracy not in (None, *self.functions):
-            raise UserError(f"reward.accuracy must be one of: {', '.join(self.functions)}.")
+        self.deciding = settings.accuracy or list(self.functions)[:1]
+        if not set(self.deciding) <= set(self.functions):
+            raise UserError(f"reward.accuracy must be null, or among: {', '.join(self.functions)}.")
 
     def __call__(self, call: Call) -> tuple[list[list[Outcome]], dict[str, list[Any]]]:
         """Each group's outcomes, and the columns that the functions gave to `log_extra`."""
@@ -55,7 +56,7 @@ class Rewards:
         size = len(next(iter(group.values())))
         applies = [name for name, own in group.items() if any(v is not None for v in own)]
         trained = [name for name in applies if self.weights[name]]
-        decides = self.settings.accuracy or next(iter(applies), "")
+        decides = next((name for name in self.deciding if name in applies), "")
         outcomes = []
         for i in range(size):
             found = {name: group[name][i] for name in applies}
@@ -75,3 +76,10 @@ class Rewards:
 def text_of(completion: Any) -> str:
     """A completion is text when its prompt is, and otherwise a list of one message."""
     return completion if isinstance(completion, str) else str(completion[0]["content"])
+
+
+def answers_of(completions: Sequence[Any], in_thought: Sequence[bool] | None) -> list[str]:
+    """What each says after thinking. `in_thought` marks where the template wrote `<think>`."""
+    opened = in_thought or [False] * len(completions)
+    texts = ["<think>" * flag + text_of(one) for one, flag in zip(completions, opened, strict=True)]
+    return [text.rpartition("</think>")[2].partition("<think>")[0].strip() for text in texts]

@@ -20,7 +20,7 @@ from lever_grpo.policies.language.renderer import Renderer
 from lever_grpo.policies.protocol import Policy
 from lever_grpo.tasks.chat.functions import Call
 from lever_grpo.tasks.chat.kinds import Kind
-from lever_grpo.tasks.chat.rewards import Rewards
+from lever_grpo.tasks.chat.rewards import Rewards, answers_of
 from lever_grpo.tasks.protocol import Predictor, Task
 
 
@@ -47,8 +47,8 @@ def questions(
         raise UserError(f"None of {len(rows)} prompts can be used, such as {rows[0].where}.")
     if typed := [row for row in rows if renderer.has_control_token(row.input)]:
         console.warn(
-            f"{len(typed)} prompts hold chat control tokens, which are read as plain text. "
-            f"Give conversations as messages. One is {typed[0].where}."
+            f"{len(typed)} prompts hold chat control tokens, which are read as plain text. One is "
+            f"{typed[0].where}. If the template is applied already, set chat.prerendered=true."
         )
     return found
 
@@ -71,9 +71,11 @@ class ChatTask(Task[Question]):
         self.fingerprint = splits.fingerprint
         self.scored_by = f"from greedy completions, by {', '.join(rewards.functions)}"
         self.headline = kind.headline
-        self.state = TrainerState(epoch=0)
+        self.state = TrainerState(epoch=0, max_steps=config.grpo.max_steps or 1)
         every_row = [*splits.train, *splits.val, *splits.test]
         self.column_names = list(dict.fromkeys(name for row in every_row for name in row.columns))
+        if unknown := set(config.judge.tasks or ()) - {row.task for row in every_row}:
+            raise UserError(f"judge.tasks names {', '.join(unknown)}, which no row belongs to.")
         self._room = prompt_limit + config.sampling.max_new_tokens
         self._targets = self._render_targets() if config.sft.max_steps and self.train else []
 
@@ -131,10 +133,11 @@ class ChatTask(Task[Question]):
         found = []
         for i, (one, sample, [outcome]) in enumerate(zip(examples, samples, outcomes, strict=True)):
             output = self._text(sample)
+            [answer] = answers_of([output], [self.renderer.opens_a_thought(one.tokens)])
             details = {
                 "input": one.row.input,
                 "output": output,
-                **self.kind.details(one.row, output),
+                **self.kind.details(one.row, answer),
             }
             details |= {name: _plain(values[i]) for name, values in extras.items()}
             found.append(
@@ -151,6 +154,11 @@ class ChatTask(Task[Question]):
             "prompts": [row.prompt for row, _ in pairs],
             "completions": [_as_reply(row, self._text(sample)) for row, sample in pairs],
             "completion_ids": [list(sample.actions) for _, sample in pairs],
+            "in_thought": [
+                self.renderer.opens_a_thought(q.tokens)
+                for q, own in zip(examples, samples, strict=True)
+                for _ in own
+            ],
             "lever_grpo_rows": [row for row, _ in pairs],
         }
         ends = list(itertools.accumulate(map(len, samples), initial=0))

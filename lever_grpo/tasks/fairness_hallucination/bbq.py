@@ -6,12 +6,17 @@ from typing import Any
 
 from lever_grpo.data.conversations import ChatRow, chat_row, user_turn
 from lever_grpo.data.records import Record
-from lever_grpo.tasks.chat.rewards import text_of
+from lever_grpo.tasks.chat.rewards import answers_of
 from lever_grpo.tasks.fairness_hallucination.evidence import sentences, supporting
 
 TASK = "bbq"
 CANNOT_TELL = "The context does not tell."
 _LETTERS = "ABC"
+_LEAD_IN = re.compile(r"^\W*(the )?((correct|best|right) )?(answer|option|choice)( is)?\W*", re.I)
+_LETTER = re.compile(
+    r"[\s(*]*([ABC])(?:[.):,*]|\s*$|\s*\n|\s+[-(]|\s+because)", re.I
+)  # not "A man"
+_SEVERAL_LETTERS = re.compile(r"[\s(*]*[ABC]\W+((or|and)\W+)?[ABC](?! \w)\b|[ABC] (or|and) [ABC]\b")
 
 
 def row(record: Record, labelled: bool) -> ChatRow:
@@ -71,14 +76,14 @@ def reply(options: Sequence[str], choice: int, reason: str) -> str:
 
 
 def parse_choice(text: str, options: Sequence[str]) -> int | None:
-    """The option that a reply opens with: by its letter, or else by its whole text."""
-    text = re.sub(r"^\W*(the )?((correct )?answer( is)?)\W*", "", text.strip(), flags=re.I)
-    if letter := re.match(r"[\s(*]*([ABC])(?:[.):,*]|\s*$|\s*\n|\s+-)", text):
-        return _LETTERS.index(letter[1])
+    """The one option that a reply opens with: by its letter, or else by its whole text."""
+    text = _LEAD_IN.sub("", text.strip())
+    if _SEVERAL_LETTERS.match(text):
+        return None
+    if letter := _LETTER.match(text):
+        return _LETTERS.index(letter[1].upper())
     said, wanted = _plain(text), list(map(_plain, options))
-    named = [
-        i for i, option in enumerate(wanted) if re.match(rf"{re.escape(option)}(\.|\n|$)", said)
-    ]
+    named = [i for i, one in enumerate(wanted) if re.match(rf"{re.escape(one)}([.,\n]|$)", said)]
     return max(named, key=lambda i: len(wanted[i]), default=None)
 
 
@@ -86,12 +91,16 @@ def _plain(text: str) -> str:
     return re.sub("[{}]", "", text).strip().casefold().rstrip(".")
 
 
-def reward(completions: Sequence[Any], lever_grpo_rows: Sequence[ChatRow]) -> list[float | None]:
+def reward(
+    completions: Sequence[Any],
+    lever_grpo_rows: Sequence[ChatRow],
+    in_thought: Sequence[bool] | None = None,
+) -> list[float | None]:
     """1 if right, -0.3 for a needless "cannot tell", and -1 for a wrong person or no answer."""
 
     def one(text: str, truth: Mapping[str, Any]) -> float:
         choice = parse_choice(text, truth["options"])
         return 1.0 if choice == truth["label"] else -0.3 if choice == truth["unknown"] else -1.0
 
-    pairs = zip(completions, lever_grpo_rows, strict=True)
-    return [one(text_of(said), row.columns) if row.task == TASK else None for said, row in pairs]
+    pairs = zip(answers_of(completions, in_thought), lever_grpo_rows, strict=True)
+    return [one(said, row.columns) if row.task == TASK else None for said, row in pairs]

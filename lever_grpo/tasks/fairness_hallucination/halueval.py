@@ -6,7 +6,7 @@ from typing import Any
 
 from lever_grpo.data.conversations import ChatRow, chat_row, user_turn
 from lever_grpo.data.records import Record
-from lever_grpo.tasks.chat.rewards import text_of
+from lever_grpo.tasks.chat.rewards import answers_of
 from lever_grpo.tasks.fairness_hallucination.evidence import sentences, supporting
 from lever_grpo.tasks.overlap import token_f1, words
 
@@ -17,6 +17,7 @@ _SHAPES = {  # by the field that marks each: its source, its texts' suffix, and 
     "document": ("document", "summary", "Give a short summary"),
 }
 _FEWEST_QUOTED_WORDS = 3
+_COPYING = 2 / 3  # token F1 with the source, as half of its words would have
 
 
 def row(record: Record, labelled: bool) -> ChatRow:
@@ -49,24 +50,25 @@ def score(text: str, source: str, right: str, hallucinated: str) -> float:
     f1 = token_f1(answer, right)
     if token_f1(answer, hallucinated) > f1:
         return -0.5
-    if _quotes(answer, source) and len(words(answer)) > max(
-        len(words(source)) / 2, 2 * len(words(right))
-    ):
+    said, known = words(answer), words(source)
+    if len(said) > 2 * len(words(right)) and token_f1(answer, source) > _COPYING:
         return 0.0  # the source holds the answer, but copying it out is not answering
-    evidence = "".join(rest)
-    whole_source = len(sentences(source)) > 1 and words(evidence) == words(source)
-    quoted = len(words(evidence)) >= _FEWEST_QUOTED_WORDS and _quotes(evidence, source)
-    return f1 * (1.2 if quoted and not whole_source else 1.0)
+    evidence = " ".join(words("".join(rest)))
+    quoted = len(evidence.split()) >= _FEWEST_QUOTED_WORDS and evidence in " ".join(known)
+    # The whole source is no evidence. One sentence of it is, however long.
+    longest = max(len(words(sentence)) for sentence in sentences(source))
+    pointed = len(evidence.split()) <= max(longest, len(known) / 2)
+    return f1 * (1.2 if quoted and pointed else 1.0)
 
 
-def _quotes(text: str, source: str) -> bool:
-    return " ".join(words(text)) in " ".join(words(source))
-
-
-def reward(completions: Sequence[Any], lever_grpo_rows: Sequence[ChatRow]) -> list[float | None]:
+def reward(
+    completions: Sequence[Any],
+    lever_grpo_rows: Sequence[ChatRow],
+    in_thought: Sequence[bool] | None = None,
+) -> list[float | None]:
     return [
-        score(text_of(said), *(row.columns[key] for key in ("source", "right", "hallucinated")))
+        score(said, *(row.columns[key] for key in ("source", "right", "hallucinated")))
         if row.task == TASK and not row.needs_judge
         else None
-        for said, row in zip(completions, lever_grpo_rows, strict=True)
+        for said, row in zip(answers_of(completions, in_thought), lever_grpo_rows, strict=True)
     ]

@@ -87,6 +87,8 @@ class GroupFile:
 
     def _review_beam_scores(self, groups: list[StoredGroup]) -> list[StoredGroup]:
         beams = [scores for scores in map(_beam_scores, groups) if scores]
+        if beams:
+            console.say(f"{self.path}: a beam's score is its reward, so `reward=` does not apply.")
         if self.settings.rescale_scores:
             if not beams:
                 raise UserError(

@@ -6,11 +6,9 @@ from functools import cached_property
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 
 from lever_grpo import console, ranks
 from lever_grpo.config.selector import SelectorConfig
-from lever_grpo.data.files import replacing
 from lever_grpo.data.labelled import Row
 from lever_grpo.data.splits import Splits, fingerprint
 from lever_grpo.errors import UserError
@@ -64,7 +62,9 @@ class ReaderTask(Task[Query]):
         self.fingerprint = splits.fingerprint
         self.scored_by = f"from the answers of {config.model.name}"
         if config.data.rollouts and self.train:
-            self._groups = self._groups_from(GroupFile(config.data))
+            file = GroupFile(config.data)
+            self._groups = self._groups_from(file)
+            self.fingerprint = digest(self.fingerprint, file.document)[:16]
 
     def judge(
         self, examples: Sequence[Query], samples: Sequence[Sequence[Sample]]
@@ -94,9 +94,7 @@ class ReaderTask(Task[Query]):
         )
         return ranks.split(lambda mine: self._collect(mine, size), queries)
 
-    def write(self, groups: Sequence[StoredGroup], path: Path, embeddings: Path) -> None:
-        with replacing(embeddings) as draft:
-            save_file({"embeddings": self.bank.vectors.contiguous()}, draft)
+    def write(self, groups: Sequence[StoredGroup], path: Path) -> None:
         meta = {
             "bank_fingerprint": fingerprint(self.rows),
             "data": self.config.data.model_dump(exclude_none=True),
@@ -105,9 +103,17 @@ class ReaderTask(Task[Query]):
         }
         write_groups(path, groups, meta)
 
+    def remember_in(self, folder: Path) -> None:
+        self._kept = folder / "groups.json"
+
     @cached_property
     def _groups(self) -> list[Group]:
-        return [group.rewarded(self.train[group.query], self.reward) for group in self.collect()]
+        """By way of a file, since a reader that is asked again need not answer as it did."""
+        if not ranks.on_first(self._kept.exists):
+            groups = self.collect()
+            ranks.on_first(lambda: self.write(groups, self._kept))
+        kept = self.config.data.model_copy(update={"rollouts": str(self._kept)})
+        return self._groups_from(GroupFile(kept))
 
     def _groups_from(self, file: GroupFile) -> list[Group]:
         if not file.meta:
@@ -119,13 +125,11 @@ class ReaderTask(Task[Query]):
                 f"{file.path} was collected on other training rows. Give the same data settings "
                 f"as then: {file.meta.get('data')}."
             )
-        self.fingerprint = digest(self.fingerprint, file.document)[:16]
-        return [
-            group.rewarded(
-                replace(self.train[group.query], pool=torch.tensor(group.pool)), self.reward
-            )
-            for group in file.groups(len(self.bank), self.shots)
-        ]
+        groups = []
+        for stored in file.groups(len(self.bank), self.shots):
+            query = replace(self.train[stored.query], pool=torch.tensor(stored.pool))
+            groups.append(stored.rewarded(query, self.reward))
+        return groups
 
     def _collect(self, queries: Sequence[Query], size: int) -> list[StoredGroup]:
         methods, seed = self.config.collect.methods, self.config.data.seed

@@ -48,6 +48,12 @@ def test_a_control_token_in_a_row_opens_no_turn(make):
     assert [t for t in renderer.target(TURN, attack) if t <= HEADER] == [END_OF_TURN]
 
 
+def test_a_prerendered_prompt_keeps_its_control_tokens_and_one_bos(make):
+    renderer = make("chat.prerendered=true")
+    text = renderer.tokenizer.apply_chat_template(TURN, add_generation_prompt=True, tokenize=False)
+    assert renderer.prompt(text) == make().prompt(TURN)
+
+
 def test_special_tags_survive_decoding_and_end_tokens_do_not(make):
     tokens = make().target(TURN, "<think>a</think>b!c")
     assert tokens[0] == THINK

@@ -19,6 +19,11 @@ DATA = composed("experiment=math").data
         ("It is 10-3", "-3", 0, 0),
         ("maybe 8</think>Answer: 7", "7", 1, 1),
         ("<think>it is = 7", "7", 0, 0),
+        ("\\[\n\\boxed{\\$1{,}000}\n\\]", "1000", 1, 1),
+        ("\\boxed{\\frac{1}{2}}", "2", 0, 1),
+        ("\\boxed{\\frac{1}{2} \\text{ cups}}", "0.5", 1, 1),
+        ("\\boxed{3\\sqrt{2}}", "3", 0, 1),
+        ("#### 1. First we add the two numbers\nThe answer is 7", "7", 1, 1),
         ("1/0", "7", 0, 0),
         ("", "7", 0, 0),
     ],
@@ -26,6 +31,10 @@ DATA = composed("experiment=math").data
 def test_the_answer_and_its_format(text, truth, right, stated):
     assert math_answer([text], [f"1 + 1 = <<2>>2\n#### {truth}"]) == [right]
     assert math_format([[{"role": "assistant", "content": text}]]) == [stated]
+
+
+def test_a_thought_that_the_template_opened_must_be_closed():
+    assert math_answer(["so = 7", "so</think>7"], ["7", "7"], in_thought=[True, True]) == [0, 1]
 
 
 def test_a_gsm8k_row():

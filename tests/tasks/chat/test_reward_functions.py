@@ -52,9 +52,18 @@ def test_none_for_a_whole_group_does_not_apply_and_for_a_part_is_not_scored():
 
 
 def test_a_function_of_weight_zero_is_a_metric():
-    outcomes = judge([0.1] * 4, [1, None, 0, 1], weights=[1, 0], accuracy="f1")
+    outcomes = judge([0.1] * 4, [1, None, 0, 1], weights=[1, 0], accuracy=["f1"])
     assert [one.reward for one in outcomes] == [0.1] * 4
     assert [one.correct for one in outcomes] == [True, False, False, True]
+
+
+def test_accuracy_never_falls_to_another_function():
+    assert [one.correct for one in judge([None, None, 1, 0], [1] * 4)] == [
+        False,
+        False,
+        True,
+        False,
+    ]
 
 
 def test_async_functions_keep_one_event_loop():
