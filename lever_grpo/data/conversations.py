@@ -7,7 +7,8 @@ from typing import Any
 
 from lever_grpo.data.labelled import MAX_FIELD, Row
 
-Conversation = str | Sequence[Mapping[str, Any]]
+Message = Mapping[str, Any]
+Conversation = str | Sequence[Message]
 MEDIA = ("image", "images", "video", "videos")
 
 

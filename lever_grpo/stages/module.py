@@ -89,9 +89,8 @@ class StageModule(LightningModule):
         with self.timed("update"):
             for part in parts:
                 with self._gradient_sync(part is parts[-1]):
-                    loss, terms = loss_part(
-                        self.policy.score(part.examples, part.samples), part.rows
-                    )
+                    scores = self.policy.score(part.examples, part.samples)
+                    loss, terms = loss_part(scores, part.rows)
                     # The strategy averages over ranks, and the parts are meant to add up.
                     self.manual_backward(loss * (ranks.count() * part.counts))
                 for name, term in terms.items() if part.counts else ():
@@ -105,10 +104,8 @@ class StageModule(LightningModule):
 
     def task_weights(self, groups: Sequence[Group]) -> Tensor:
         """[rows]: the weight of each sample's task."""
-        weights = [self.config.tasks.get(group.example.task, _EVEN).weight for group in groups]
-        return torch.tensor(
-            [w for w, group in zip(weights, groups, strict=True) for _ in group.samples]
-        )
+        tasks = [group.example.task for group in groups for _ in group.samples]
+        return torch.tensor([self.config.tasks.get(task, TaskMix()).weight for task in tasks])
 
     @contextlib.contextmanager
     def timed(self, phase: str) -> Iterator[None]:
@@ -136,12 +133,9 @@ class StageModule(LightningModule):
 
     def _gradient_sync(self, wanted: bool) -> contextlib.AbstractContextManager[Any]:
         strategy = self.trainer.strategy
-        if not isinstance(strategy, ParallelStrategy):
+        if wanted or not isinstance(strategy, ParallelStrategy):
             return contextlib.nullcontext()
-        return contextlib.nullcontext() if wanted else strategy.block_backward_sync()
+        return strategy.block_backward_sync()
 
     def _trained(self) -> list[Tensor]:
         return [weight for weight in self.policy.parameters() if weight.requires_grad]
-
-
-_EVEN = TaskMix()

@@ -1,19 +1,19 @@
 """Text to tokens and back. SFT, sampling, scoring and prediction all come through here."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from jinja2 import TemplateError
 
 from lever_grpo.config.language import Chat
+from lever_grpo.data.conversations import Conversation, Message
 
-Message = Mapping[str, Any]
-Conversation = str | Sequence[Message]
 Tokens = tuple[int, ...]
 
-_MARK = "\ufdd0"  # a noncharacter, which no real text holds
-_PROBE = [{"role": "user", "content": "\ufdd2"}, {"role": "assistant", "content": "\ufdd1"}]
+# Unicode's noncharacters, which no real text holds.
+_MARK, _ANSWER, _QUESTION = "\ufdd0", "\ufdd1", "\ufdd2"
+_PROBE = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}]
 
 
 class Renderer:
@@ -24,7 +24,7 @@ class Renderer:
         self.settings = settings
         special = {t.content: i for i, t in tokenizer.added_tokens_decoder.items() if t.special}
         probe = self._template(_PROBE, opened=False) if tokenizer.chat_template else ""
-        after_answer = self._encode(probe.partition("\ufdd1")[2])
+        after_answer = self._encode(probe.partition(_ANSWER)[2])
         self.end_of_turn = next((i for i in after_answer if i in special.values()), None)
         ends = (self.end_of_turn, tokenizer.eos_token_id, *model_end_ids)
         self.end_ids = list(dict.fromkeys(i for i in ends if i is not None))
