@@ -10,6 +10,7 @@ from lever_grpo.data.records import Record
 from lever_grpo.seeds import deal
 from lever_grpo.tasks.chat.kinds import Kind
 from lever_grpo.tasks.chat.rewards import answers_of
+from lever_grpo.tasks.overlap import token_f1
 
 _PROMPTS = ("prompt", "messages", "question", "text", "input")
 
@@ -44,6 +45,14 @@ def exact_match(
     return [None if truth is None else float(plain(one) == plain(truth)) for one, truth in pairs]
 
 
+def word_overlap(
+    completions: Sequence[Any], answer: Sequence[Any], in_thought: Sequence[bool] | None = None
+) -> list[float | None]:
+    """Token F1 with the row's `answer`. It gives a signal long before any reply is exact."""
+    pairs = zip(answers_of(completions, in_thought), answer, strict=True)
+    return [None if truth is None else token_f1(one, str(truth)) for one, truth in pairs]
+
+
 def sample(seed: int) -> dict[str, list[dict[str, Any]]]:
     """Questions whose answer is one word. The model knows it, and has to learn to say no more."""
     people = ["Ann", "Ben", "Eva", "Joe", "Mia", "Tom"]
@@ -60,4 +69,9 @@ def sample(seed: int) -> dict[str, list[dict[str, Any]]]:
     return deal(rows, {"train": 160, "val": 28, "test": 100}, seed)
 
 
-KIND = Kind(headers=_PROMPTS, row=row, sample=sample, rewards={"exact_match": exact_match})
+KIND = Kind(
+    headers=_PROMPTS,
+    row=row,
+    sample=sample,
+    rewards={"exact_match": exact_match, "word_overlap": word_overlap},
+)
