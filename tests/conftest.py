@@ -3,6 +3,7 @@ import os
 
 import hypothesis
 import pytest
+import torch
 
 from tests.support import models, planted
 from tests.support.commands import Run, command
@@ -23,6 +24,9 @@ def own_environment(tmp_path_factory):
             patch.setenv(name, str(home / name))
         patch.setenv("WANDB_ERROR_REPORTING", "false")
         patch.setenv("LEVER_GRPO_CACHE", str(home / "cache"))
+        # One thread adds up in one order, so results are the same on any number of cores.
+        patch.setenv("OMP_NUM_THREADS", "1")
+        torch.set_num_threads(1)
         patch.chdir(home)
         yield
 
