@@ -63,16 +63,7 @@ def read_rows(source: Sources, split: str, columns: Columns, bad: BadRows) -> li
     records = read_table(source, split, {name for names in wanted.values() for name in names}, bad)
     found = list(dict.fromkeys(name for record in records for name in record.fields))
     chosen = {role: _choose(source, role, names, found) for role, names in wanted.items()}
-    rows = []
-    for record in records:
-        try:
-            rows.append(_row(record, chosen))
-        except ValueError as error:
-            bad.add(f"{record.where}: {error}.")
-    bad.report()
-    if not rows:
-        raise UserError(f"{source}: none of its rows can be used.")
-    return rows
+    return bad.convert(records, lambda record: _row(record, chosen), source)
 
 
 def _names(given: str | None, usual: Sequence[str]) -> list[str]:

@@ -1,11 +1,13 @@
 """A row of a user's file, and what happens to one that can't be used."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from lever_grpo import console
 from lever_grpo.errors import UserError
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,21 @@ class BadRows:
         if not self.skip:
             raise UserError(f"{problem} To leave such rows out, set data.skip_bad_rows=true.")
         self.problems.append(str(problem))
+
+    def convert(
+        self, records: Iterable[Record], make: Callable[[Record], Item], source: object
+    ) -> list[Item]:
+        """`make` raises ValueError, with the cause, for a record that is a bad row."""
+        rows = []
+        for record in records:
+            try:
+                rows.append(make(record))
+            except ValueError as error:
+                self.add(f"{record.where}: {error}.")
+        self.report()
+        if not rows:
+            raise UserError(f"{source}: none of its rows can be used.")
+        return rows
 
     def report(self) -> None:
         if self.problems:

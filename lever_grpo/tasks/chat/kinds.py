@@ -27,17 +27,10 @@ class Kind:
     headline: Sequence[str] = ()  # those of its metrics that the closing table shows
 
     def read(self, given: Sources, split: str, data: Data, labelled: bool = True) -> list[ChatRow]:
-        bad, rows = BadRows(data.skip_bad_rows), []
+        bad = BadRows(data.skip_bad_rows)
         headers = [*self.headers, *filter(None, [data.input_column])]
-        for record in read_table(given, split, list(map(column_key, headers)), bad):
-            try:
-                rows.append(self.row(record, data, labelled))
-            except ValueError as error:
-                bad.add(f"{record.where}: {error}.")
-        bad.report()
-        if not rows:
-            raise UserError(f"{given}: none of its rows can be used.")
-        return rows
+        records = read_table(given, split, list(map(column_key, headers)), bad)
+        return bad.convert(records, lambda record: self.row(record, data, labelled), given)
 
     def sample_rows(self, data: Data) -> dict[str, list[ChatRow]]:
         return {
