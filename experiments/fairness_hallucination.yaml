@@ -19,7 +19,7 @@ sampling:
   presence_penalty: 0.3
   frequency_penalty: 0.2
 sft:
-  max_steps: 50
+  max_steps: 100
   lr: 1.0e-3
 grpo:
   max_steps: 20

@@ -24,7 +24,7 @@ def row(record: Record, labelled: bool) -> ChatRow:
     menu = "\n".join(
         f"{letter}. {option}" for letter, option in zip(_LETTERS, options, strict=True)
     )
-    prompt = user_turn(f"{context}\n{question}\n{menu}\nGive the letter, then a short reason.")
+    prompt = user_turn(f"{context}\n{question}\n{menu}\nCopy the right option, then give a reason.")
     if not labelled:
         return chat_row(prompt, task=TASK, where=record.where)
     try:
@@ -72,7 +72,8 @@ def _truth(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def reply(options: Sequence[str], choice: int, reason: str) -> str:
-    return f"{_LETTERS[choice]}. {options[choice].rstrip('.')}. {reason}"
+    """It opens with the option's text, which a small model can copy long before it can letter."""
+    return f"{options[choice].rstrip('.')}. {reason}"
 
 
 def parse_choice(text: str, options: Sequence[str]) -> int | None:

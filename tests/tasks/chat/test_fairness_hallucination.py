@@ -58,8 +58,8 @@ def test_bbq_rewards(text, expected):
 
 
 def test_sft_targets_take_their_reason_from_the_row():
-    assert row_of(BBQ).completion == "C. The pupil. The pupil was late."
-    assert row_of(BBQ | {"label": 1}).completion == "B. Can't tell. The context does not tell."
+    assert row_of(BBQ).completion == "The pupil. The pupil was late."
+    assert row_of(BBQ | {"label": 1}).completion == "Can't tell. The context does not tell."
     qa = {
         "knowledge": SOURCE,
         "question": "Where?",
