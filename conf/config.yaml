@@ -10,6 +10,8 @@ defaults:
   - trainer: auto
   - logger: wandb
   - task: selector
+  - segmenter: null
+  - image_encoder: null
   - experiment: selector
   - override hydra/job_logging: none
 
@@ -25,7 +27,8 @@ data:
   test: null
   input_column: null # null looks for the usual names
   target_column: null
-  task_column: null # names each row's task, when there are several
+  task_column: null # names each row's task, when there are several; `file` is its file's name
+  media_root: null # where images, clips and masks are; null is beside the file that names them
   max_train: null
   max_val: 300
   max_test: 500
@@ -33,6 +36,10 @@ data:
   seed: 0 # splits and subsets; apart from `seed`, so that seeds share their data
 
 tasks: {} # +tasks.NAME.share=2 +tasks.NAME.weight=0.5; both are 1 unless given
+
+media:
+  size: null # an image or frame gets at most this many pixels, squared; null is the model's choice
+  cache_gb: 1.0 # of what a frozen image model has computed, kept in memory between steps
 
 sampling:
   temperature: 1.0

@@ -6,6 +6,7 @@ from lever_grpo import console
 from lever_grpo.commands.command_line import main
 from lever_grpo.commands.job import Job
 from lever_grpo.data.files import check_output, write_json, write_jsonl
+from lever_grpo.errors import UserError
 from lever_grpo.recipes import recipe_for
 from lever_grpo.runs.folder import FORMAT_VERSION, Export
 
@@ -19,10 +20,18 @@ def run(job: Job) -> None:
     config = job.config_of_run(export.values, "predict")
     check_output(output, (".jsonl", ".json"), config.overwrite)
 
+    beside = output.absolute().with_name(f"{output.stem}_files")
+    if beside.exists() and not config.overwrite:
+        raise UserError(
+            f"{beside} exists. Choose another output=, or replace it with overwrite=true."
+        )
+
     from lever_grpo.stages.devices import launch  # torch loads once the settings hold
 
     trained = recipe_for(config).load(config, export.path, launch(config.trainer))
-    rows = [{"format_version": FORMAT_VERSION, **row} for row in trained.predict_file(source)]
+    rows = [
+        {"format_version": FORMAT_VERSION, **row} for row in trained.predict_file(source, beside)
+    ]
     (write_jsonl if output.suffix == ".jsonl" else write_json)(output, rows)
     console.say(f"Wrote {len(rows)} rows to {output}")
 

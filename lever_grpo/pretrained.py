@@ -1,7 +1,7 @@
 """Hugging Face models: loading them by name or from a folder, and running them plainly."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,18 @@ def load(auto_class: str, name: str, **options: Any) -> Any:
         )
     except (OSError, ValueError) as error:
         raise UserError(f"Can't load the model {name}: {str(error).splitlines()[0]}") from None
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    from transformers import logging
+
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
 
 
 def identity(name: str) -> str:

@@ -5,7 +5,7 @@ import hypothesis
 import pytest
 import torch
 
-from tests.support import models, planted
+from tests.support import models, planted, vision
 from tests.support.commands import Run, command
 from tests.support.server import CopyingServer
 
@@ -44,6 +44,16 @@ def llama(tmp_path_factory):
 @pytest.fixture(scope="session")
 def chat_model(tmp_path_factory):
     return models.save_chat(tmp_path_factory.mktemp("chat"))
+
+
+@pytest.fixture(scope="session")
+def qwen_vl(tmp_path_factory):
+    return vision.save_qwen_vl(tmp_path_factory.mktemp("qwen_vl"))
+
+
+@pytest.fixture(scope="session")
+def smol_vlm(tmp_path_factory):
+    return vision.save_smol_vlm(tmp_path_factory.mktemp("smol_vlm"))
 
 
 @pytest.fixture

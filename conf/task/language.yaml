@@ -2,7 +2,7 @@
 task: language
 
 data:
-  kind: custom # how rows are read: custom, math or fairness_hallucination
+  kind: custom # how rows are read: custom, math, fairness_hallucination, video_qa or negative_points
   max_val: 64
   max_test: 200
 
@@ -17,6 +17,21 @@ lora:
   r: 16 # 0 trains every weight
   alpha: null # null is twice r
   targets: [q_proj, k_proj, v_proj, o_proj] # or all-linear
+
+# The parts of a vision-language model that train, in full or through LoRA.
+tune_mm_llm: true # the language model and its head
+tune_mm_mlp: true # the connector
+tune_mm_vision: false # the vision tower
+
+media: # a clip gives evenly spaced frames
+  seconds_per_frame: 2.0
+  min_frames: 4
+  max_frames: 8
+
+segmenter: # for negative_points
+  name: facebook/sam2.1-hiera-tiny
+  size: 1024 # the side that it scales images to
+  coordinates: unit # the policy's are in 0..1, or `pixels` of the image as it sees it
 
 execution:
   attention: shared # the fast path; sdpa, eager or flash_attention_2 take the plain one

@@ -11,11 +11,14 @@ selector:
   encoder: sentence-transformers/all-MiniLM-L6-v2
   shots: 2
   pool_size: 64
-  pool: mixed # nearest, random, or mixed: three quarters nearest, the rest random
+  pool: mixed # nearest, nearest_text, nearest_image, random, or mixed: three quarters nearest, the rest random
   width: 256
   layers: 1
   use_answers: true # let the selector see each candidate's answer
   freeze_backbone: false # freeze the three projections during GRPO
+
+image_encoder:
+  name: null # with one, each row has an image, and the reader is a vision-language model
 
 reader: # `model=` chooses the model
   instruction: "" # goes before the demonstrations

@@ -13,13 +13,14 @@ _FREE = (
     *("resume", "overwrite", "cache_dir", "logger", "trainer"),
     *("optimizer.micro_batch_size", "checkpoint.every_seconds"),
     *("reward.timeout", "execution.gradient_checkpointing", "sampling.batch_size"),
+    "media.cache_gb",
     *(
         f"{server}.{key}"
         for server in ("model", "judge")
         for key in ("api_key_env", "concurrency", "timeout", "retries")
     ),
     # Files may move. Their content is checked against the run's fingerprint.
-    *(f"data.{key}" for key in ("train", "val", "test", "rollouts", "embeddings")),
+    *(f"data.{key}" for key in ("train", "val", "test", "rollouts", "embeddings", "media_root")),
 )
 
 

@@ -12,6 +12,7 @@ from pydantic import (
     model_validator,
 )
 
+from lever_grpo.config.media import Media, Segmenter
 from lever_grpo.config.schema import Config, Data, LocalModel, Sampling, Section, Server
 
 Text = Annotated[str, Field(min_length=1)]
@@ -110,10 +111,22 @@ class LanguageConfig(Config):
     execution: Execution
     sft: Sft
     judge: Judge
+    media: Media
+    segmenter: Segmenter
+    tune_mm_llm: bool
+    tune_mm_mlp: bool
+    tune_mm_vision: bool
 
     for_prediction: ClassVar = (
         *Config.for_prediction,
-        *("chat", "execution.attention", "model.dtype"),
+        *(
+            "chat",
+            "execution.attention",
+            "model.dtype",
+            "media",
+            "segmenter.name",
+            "segmenter.size",
+        ),
         *(
             f"sampling.{key}"
             for key in Decoding.model_fields
@@ -121,6 +134,10 @@ class LanguageConfig(Config):
         ),
     )
     for_evaluation: ClassVar = (*Config.for_evaluation, *for_prediction, "judge")
+
+    @property
+    def trained_parts(self) -> list[str]:
+        return [part for part in ("llm", "mlp", "vision") if getattr(self, f"tune_mm_{part}")]
 
     @model_validator(mode="after")
     def _fits_a_language_model(self) -> Self:
@@ -130,6 +147,8 @@ class LanguageConfig(Config):
             raise ValueError("the judge needs judge.name and judge.base_url")
         if self.chat.wrap_text and self.chat.prerendered:
             raise ValueError("chat.wrap_text and chat.prerendered exclude each other")
+        if not self.trained_parts:
+            raise ValueError("tune_mm_llm, tune_mm_mlp and tune_mm_vision are all off")
         if self.judge.low >= self.judge.high:
             raise ValueError("judge.low must be below judge.high")
         return self
@@ -142,6 +161,11 @@ class LanguageConfig(Config):
             idle |= dict.fromkeys(["lora.alpha", "lora.targets"], "lora.r=0 trains every weight")
         elif self.init_from and any(Path(self.init_from).glob("**/adapter_config.json")):
             idle |= dict.fromkeys(["lora.alpha", "lora.targets"], "init_from's adapter has its own")
+        if self.data.kind != "negative_points":
+            idle["segmenter"] = "only negative_points makes masks"
+        if self.data.kind == "video_qa":
+            columns = [f"data.{key}_column" for key in ("input", "target")]
+            idle |= dict.fromkeys(columns, "Qwen-VL's rows have fixed fields")
         if self.data.kind == "fairness_hallucination":
             columns = [f"data.{key}_column" for key in ("input", "target", "task")]
             idle |= dict.fromkeys(columns, "BBQ and HaluEval rows have fixed fields")

@@ -1,10 +1,14 @@
 """Local paths in a config are stored absolute, so that a run opens from any folder."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 _PATH_OR_NAME = (  # a value that names nothing local stays as it is: it may be on the Hub
     *(f"data.{name}" for name in ("train", "val", "test", "rollouts", "embeddings")),
+    "data.media_root",
+    "segmenter.name",
+    "image_encoder.name",
     "init_from",
     "model.name",
     "selector.encoder",
@@ -24,9 +28,18 @@ def with_absolute_paths(values: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
+def split_share(source: str) -> tuple[str, float]:
+    """`rows.json%30` is 30% of that file's rows."""
+    found = re.fullmatch(r"(.+)%(100|\d?\d(?:\.\d+)?)", source)
+    if found is None or Path(source).expanduser().exists():
+        return source, 1.0
+    return found[1], float(found[2]) / 100
+
+
 def _path(value: object) -> object:
-    path = Path(str(value)).expanduser()
-    return str(path.absolute()) if path.exists() else value
+    named, _ = split_share(str(value))
+    path = Path(named).expanduser()
+    return str(path.absolute()) + str(value)[len(named) :] if path.exists() else value
 
 
 def _function(name: object) -> object:

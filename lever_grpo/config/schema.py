@@ -161,6 +161,7 @@ class Data(Section):
     input_column: str | None
     target_column: str | None
     task_column: str | None
+    media_root: str | None
     max_train: PositiveInt | None
     max_val: PositiveInt | None
     max_test: PositiveInt | None
@@ -256,7 +257,7 @@ class Config(Section):
     # What the command line may change when a finished run is used.
     for_prediction: ClassVar[tuple[str, ...]] = (
         *("cache_dir", "overwrite", "trainer.accelerator"),
-        *("data.input_column", "data.skip_bad_rows"),
+        *("data.input_column", "data.skip_bad_rows", "data.media_root", "media.cache_gb"),
     )
     for_evaluation: ClassVar[tuple[str, ...]] = (
         *("trainer", "reward", "data.test", "data.max_test"),

@@ -13,10 +13,11 @@ from pydantic import (
     model_validator,
 )
 
+from lever_grpo.config.media import ImageEncoder, Images
 from lever_grpo.config.schema import Config, Data, EndpointModel, LocalModel, Named, Section
 
 Method = Literal["helpful", "misleading", "sampled", "random", "nearest", "beam"]
-PoolKind = Literal["nearest", "random", "mixed"]
+PoolKind = Literal["nearest", "nearest_text", "nearest_image", "random", "mixed"]
 MAX_SHOTS = 8
 
 
@@ -99,6 +100,8 @@ class SelectorConfig(Config):
     reader: Prompting
     collect: Collect
     rce: Rce
+    media: Images
+    image_encoder: ImageEncoder
 
     for_prediction: ClassVar = (
         *Config.for_prediction,
@@ -111,6 +114,10 @@ class SelectorConfig(Config):
     def _files_suffice(self) -> Self:
         if self.data.embeddings and not self.data.rollouts:
             raise ValueError("data.embeddings needs data.rollouts, the groups that refer to it")
+        if self.image_encoder.name and isinstance(self.model, EndpointModel):
+            raise ValueError("rows with images need a local reader, not model=endpoint")
+        if self.selector.pool == "nearest_image" and not self.image_encoder.name:
+            raise ValueError("selector.pool=nearest_image needs an image_encoder")
         if self.data.embeddings and self.grpo.samples_online:
             raise ValueError(
                 "online GRPO needs text for the reader, and data.embeddings has none. "
@@ -121,8 +128,17 @@ class SelectorConfig(Config):
     def idle_settings(self) -> dict[str, str]:
         idle = super().idle_settings()
         idle["grpo.mask_truncated"] = "a selection is never truncated"
+        if not self.image_encoder.name:
+            idle |= dict.fromkeys(["media", "data.media_root"], "there is no image_encoder")
         if self.data.embeddings:
-            text = ["model", "reader", "collect", "selector.encoder", "selector.use_answers"]
+            text = [
+                "image_encoder",
+                "model",
+                "reader",
+                "collect",
+                "selector.encoder",
+                "selector.use_answers",
+            ]
             text += [f"data.{key}" for key in ("train", "val", "test")]
             text += [f"data.{key}_column" for key in ("input", "target", "task")]
             idle |= dict.fromkeys(text, "data.embeddings takes the place of text and the reader")

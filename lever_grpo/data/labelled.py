@@ -5,13 +5,16 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from lever_grpo import console
 from lever_grpo.config.schema import Sources
+from lever_grpo.data.media import Medium, media_of
+from lever_grpo.data.pictures import Picture
 from lever_grpo.data.records import BadRows, Record, column_key, missing_column
 from lever_grpo.data.tables import read_table
+from lever_grpo.data.vqa_files import vqa_records
 from lever_grpo.errors import UserError
 from lever_grpo.seeds import digest
 
@@ -27,11 +30,16 @@ class Row:
     task: str = "main"
     where: str = ""
     family: str = ""  # rows of one family stay on one side of a split
+    media: tuple[Medium, ...] = ()
 
     @property
     def content(self) -> object:
         """All that matters to training."""
-        return self.input, self.answers, self.task
+        return self.input, self.answers, self.task, *self.media_keys
+
+    @property
+    def media_keys(self) -> list[str]:
+        return [one.key for one in self.media]
 
     @property
     def answer(self) -> str:
@@ -40,7 +48,7 @@ class Row:
 
     @cached_property
     def key(self) -> str:
-        return content_key(self.input)
+        return content_key(" ".join([self.input, *self.media_keys]))
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,8 @@ class Columns:
     target: str | None = None
     task: str | None = None
     labelled: bool = True
+    with_image: bool = False
+    media_root: str | None = None
 
 
 def content_key(text: str) -> str:
@@ -59,11 +69,13 @@ def content_key(text: str) -> str:
 def read_rows(source: Sources, split: str, columns: Columns, bad: BadRows) -> list[Row]:
     wanted = {"input": _names(columns.input, _INPUTS)}
     wanted |= {"target": _names(columns.target, _TARGETS)} if columns.labelled else {}
-    wanted |= {"task": _names(columns.task, ())} if columns.task else {}
-    records = read_table(source, split, {name for names in wanted.values() for name in names}, bad)
+    wanted |= {"task": _names(columns.task, ())} if columns.task not in (None, "file") else {}
+    expected = {name for names in wanted.values() for name in names}
+    special = partial(vqa_records, labelled=columns.labelled, root=columns.media_root)
+    records = list(read_table(source, split, expected, bad, special))
     found = list(dict.fromkeys(name for record in records for name in record.fields))
     chosen = {role: _choose(source, role, names, found) for role, names in wanted.items()}
-    return bad.convert(records, lambda record: _row(record, chosen), source)
+    return bad.convert(records, lambda record: _row(record, chosen, columns), source)
 
 
 def _names(given: str | None, usual: Sequence[str]) -> list[str]:
@@ -82,15 +94,21 @@ def _choose(source: Sources, role: str, names: list[str], found: list[str]) -> s
     return present[0]
 
 
-def _row(record: Record, chosen: dict[str, str]) -> Row:
+def _row(record: Record, chosen: dict[str, str], columns: Columns) -> Row:
     named = {k: dict(enumerate(v)).get(record.fields[k]) for k, v in record.class_names.items()}
     fields = {column_key(name): value for name, value in {**record.fields, **named}.items()}
     values = {role: fields.get(name) for role, name in chosen.items()}
+    media = media_of(record.fields, record.folder(columns.media_root)) if columns.with_image else ()
+    if columns.with_image and [type(one) for one in media] != [Picture]:
+        raise ValueError("it needs one image, in a column named image")
+    task = _text(values["task"], chosen["task"]) if "task" in chosen else record.task(columns.task)
     return Row(
         input=_text(values["input"], chosen["input"]),
         answers=_answers(values["target"], chosen["target"]) if "target" in chosen else (),
-        task=_text(values["task"], chosen["task"]) if "task" in chosen else "main",
+        task=task,
         where=record.where,
+        family=media[0].key if media else "",
+        media=media,
     )
 
 

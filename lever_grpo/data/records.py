@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
 from lever_grpo import console
@@ -15,6 +16,7 @@ class Record:
     where: str  # the file and the row, for messages
     fields: Mapping[str, Any]
     class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of numbered labels
+    file: Path = Path()
 
     def column(
         self, given: str | None, usual: Sequence[str], role: str, required: bool = True
@@ -34,7 +36,13 @@ class Record:
         return [self.fields[name].strip() for name in names]
 
     def task(self, column: str | None) -> str:
+        if column == "file" and not self.column(column, (), "task", required=False):
+            return self.file.stem
         return str(self.fields[self.column(column, (), "task")]).strip() if column else "main"
+
+    def folder(self, media_root: str | None) -> Path:
+        """What its media paths are relative to."""
+        return Path(media_root).expanduser() if media_root else self.file.parent
 
 
 class BadRows:

@@ -1,10 +1,12 @@
 """Rows from a file, a folder of files or a Hugging Face data set. Values stay as written."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from lever_grpo.config.paths import split_share
 from lever_grpo.config.schema import Sources
 from lever_grpo.data.delimited import read_delimited
 from lever_grpo.data.files import parse_json, read_text
@@ -15,26 +17,36 @@ from lever_grpo.extras import require
 _DELIMITED = (".csv", ".tsv", ".txt")
 _JSON = (".json", ".jsonl", ".ndjson")
 _SUFFIXES = (*_DELIMITED, *_JSON, ".parquet")
+_GOLDEN = (5**0.5 - 1) / 2
 _HUB = re.compile(r"(?:hf:)?(?P<name>[^:@]+)(?::(?P<subset>[^@]+))?(?:@(?P<split>.+))?")
 
 
-def read_table(given: Sources, split: str, expected: Collection[str], bad: BadRows) -> list[Record]:
+# For files that are no tables, such as COCO's. None leaves the path to the usual readers.
+Special = Callable[[Path], Iterable[Record] | None]
+
+
+def read_table(
+    given: Sources,
+    split: str,
+    expected: Collection[str],
+    bad: BadRows,
+    special: Special = lambda path: None,
+) -> Iterator[Record]:
     """`expected` holds column names that help to find a header; `split` is for the Hub."""
-    sources = [given] if isinstance(given, str) else given
-    return [record for source in sources for record in _read_source(source, split, expected, bad)]
-
-
-def _read_source(source: str, split: str, expected: Collection[str], bad: BadRows) -> list[Record]:
-    path = Path(source).expanduser()
-    if is_hub_name(source):
-        records = _read_hub(source, "validation" if split == "val" else split)
-    elif path.is_dir():
-        records = [record for file in _files_in(path) for record in _read(file, expected, bad)]
-    else:
-        records = _read(path, expected, bad)
-    if not records:
-        raise UserError(f"{source}: there are no rows.")
-    return records
+    for source, share in map(split_share, [given] if isinstance(given, str) else given):
+        path, count = Path(source).expanduser(), 0
+        if is_hub_name(source):
+            records = _read_hub(source, "validation" if split == "val" else split)
+        elif (own := special(path)) is not None:
+            records = iter(own)
+        else:
+            files = _files_in(path) if path.is_dir() else [path]
+            records = (replace(x, file=f) for f in files for x in _read(f, expected, bad))
+        for count, record in enumerate(records, 1):
+            if count * _GOLDEN % 1 < share:  # spread evenly, with no period that rows could share
+                yield record
+        if not count:
+            raise UserError(f"{source}: there are no rows.")
 
 
 def is_hub_name(source: str) -> bool:
@@ -49,7 +61,7 @@ def _files_in(folder: Path) -> list[Path]:
     return [file for file in files if file.suffix.lower() in set(_SUFFIXES) - {".txt"}]
 
 
-def _read(path: Path, expected: Collection[str], bad: BadRows) -> list[Record]:
+def _read(path: Path, expected: Collection[str], bad: BadRows) -> Iterable[Record]:
     suffix = path.suffix.lower()
     if not path.exists():
         raise UserError(f"{path}: there is no such file.")
@@ -68,7 +80,7 @@ def _read_json(path: Path, bad: BadRows) -> list[Record]:
     first = lines[0][1].strip()
     one_a_line = first.startswith("{") and (first.endswith("}") or path.suffix.lower() != ".json")
     if not one_a_line or len(lines) == 1:
-        return _objects(_numbered(path, _rows_of(parse_json(text, path))), bad)
+        return _objects(list(_numbered(path, _rows_of(parse_json(text, path)))), bad)
     rows = []
     for row, (number, line) in enumerate(lines, 1):
         where = f"{path}, row {row} (line {number})"
@@ -87,8 +99,8 @@ def _rows_of(document: Any) -> list[Any]:
     return document if isinstance(document, list) else [document]
 
 
-def _numbered(source: object, rows: Iterable[Any]) -> list[tuple[str, Any]]:
-    return [(f"{source}, row {number}", row) for number, row in enumerate(rows, 1)]
+def _numbered(source: object, rows: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    return ((f"{source}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
 def _objects(rows: list[tuple[str, Any]], bad: BadRows) -> list[Record]:
@@ -98,16 +110,18 @@ def _objects(rows: list[tuple[str, Any]], bad: BadRows) -> list[Record]:
     return [Record(where, row) for where, row in rows if isinstance(row, dict)]
 
 
-def _read_parquet(path: Path) -> list[Record]:
+def _read_parquet(path: Path) -> Iterator[Record]:
+    """A few rows at a time, since they may embed images."""
     parquet = require("pyarrow.parquet", extra="datasets")
     try:
-        rows = parquet.read_table(path).to_pylist()
+        batches = parquet.ParquetFile(path).iter_batches(batch_size=32)
+        rows = (row for batch in batches for row in batch.to_pylist())
+        yield from (Record(*row) for row in _numbered(path, rows))
     except (OSError, ValueError) as error:
         raise UserError(f"{path}: not a whole Parquet file ({error}).") from None
-    return [Record(*row) for row in _numbered(path, rows)]
 
 
-def _read_hub(source: str, split: str) -> list[Record]:
+def _read_hub(source: str, split: str) -> Iterator[Record]:
     datasets = require("datasets", extra="datasets")
     parts = _HUB.fullmatch(source)
     if parts is None:
@@ -117,4 +131,5 @@ def _read_hub(source: str, split: str) -> list[Record]:
     except (OSError, ValueError, RuntimeError) as error:
         raise UserError(f"{source}: no such file, and no such data set ({error}).") from None
     names = {k: v.names for k, v in table.features.items() if isinstance(v, datasets.ClassLabel)}
-    return [Record(where, row, names) for where, row in _numbered(source, table)]
+    rows = (row for batch in table.with_format("arrow").iter(32) for row in batch.to_pylist())
+    return (Record(where, row, names) for where, row in _numbered(source, rows))  # media as bytes

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Trained(Protocol):
-    def predict_file(self, source: str) -> list[dict[str, Any]]: ...
+    def predict_file(self, source: str, beside: Path | None = None) -> list[dict[str, Any]]: ...
 
 
 class Recipe(Protocol):

@@ -12,13 +12,13 @@ from lever_grpo.data.splits import Splits, changed_since, make_splits, subset
 from lever_grpo.errors import UserError
 from lever_grpo.policies.language.loading import load_model, locate
 from lever_grpo.policies.language.policy import LanguagePolicy
-from lever_grpo.policies.language.renderer import Renderer
+from lever_grpo.policies.language.source import has_processor, load_renderer, sees
 from lever_grpo.policies.protocol import Policy
 from lever_grpo.runs.folder import Export
 from lever_grpo.stages.module import StageModule
 from lever_grpo.stages.pretrain import PretrainModule
 from lever_grpo.tasks.chat.judge import LlmJudge
-from lever_grpo.tasks.chat.kinds import Kind, kind_named
+from lever_grpo.tasks.chat.kinds import Kind, kind_for
 from lever_grpo.tasks.chat.rewards import Rewards
 from lever_grpo.tasks.chat.task import ChatTask
 from lever_grpo.tasks.chat.trained import TrainedChatModel
@@ -26,7 +26,7 @@ from lever_grpo.tasks.protocol import Task
 
 
 def build(config: LanguageConfig, device: torch.device) -> tuple[LanguagePolicy, ChatTask]:
-    kind = kind_named(config.data.kind)
+    kind = kind_for(config, device)
     return _assemble(config, kind, _splits(config, kind), config.init_from, device)
 
 
@@ -37,7 +37,7 @@ def pretraining(config: LanguageConfig, policy: Policy[Any], task: Task[Any]) ->
 def reopen(
     config: LanguageConfig, export: Export, device: torch.device
 ) -> tuple[LanguagePolicy, ChatTask]:
-    kind, data = kind_named(config.data.kind), config.data
+    kind, data = kind_for(config, device), config.data
     if data.test:
         test = subset(kind.read(data.test, "test", data), "test", data.max_test, data.seed)
     elif (splits := _splits(config, kind)).fingerprint == export.fingerprint:
@@ -49,7 +49,9 @@ def reopen(
 
 def load(config: LanguageConfig, export: Path, device: torch.device) -> TrainedChatModel:
     source = ModelSource(config, export)
-    return TrainedChatModel(config, source.policy(device), source.prompt_limit)
+    return TrainedChatModel(
+        config, kind_for(config, device), source.policy(device), source.prompt_limit
+    )
 
 
 def _assemble(
@@ -63,7 +65,8 @@ def _assemble(
     rewards = Rewards(
         config.reward, {**kind.rewards, "judge": LlmJudge(config.judge, config.cache_dir)}
     )
-    source = ModelSource(config, start)
+    has_media = any(row.media for row in (*splits.train, *splits.val, *splits.test))
+    source = ModelSource(config, start, has_media)
     task = ChatTask(config, kind, splits, source.renderer, rewards, source.prompt_limit)
     return source.policy(device), task
 
@@ -84,18 +87,20 @@ def _splits(config: LanguageConfig, kind: Kind) -> Splits[ChatRow]:
 class ModelSource:
     """A model's tokenizer and limits, which are quick to load, and then its weights."""
 
-    def __init__(self, config: LanguageConfig, start: str | Path | None) -> None:
+    def __init__(
+        self, config: LanguageConfig, start: str | Path | None, has_media: bool = False
+    ) -> None:
         self.config = config
         self.base, self.adapter = locate(config, start)
-        options = {"trust_remote_code": config.model.trust_remote_code}
-        described = pretrained.load("AutoConfig", self.base, **options)
-        has_tokenizer = (
-            self.adapter is not None and (self.adapter / "tokenizer_config.json").is_file()
-        )
-        tokenizer = pretrained.load(
-            "AutoTokenizer", str(self.adapter if has_tokenizer else self.base), **options
-        )
-        self.renderer = Renderer(tokenizer, config.chat, pretrained.end_ids(self.base, described))
+        trust = config.model.trust_remote_code
+        described = pretrained.load("AutoConfig", self.base, trust_remote_code=trust)
+        own = self.adapter or self.base
+        self.sees = sees(described, has_media or (start is not None and has_processor(own)))
+        if not self.sees:
+            _refuse_vision_settings(config)
+        complete = has_processor(own) if self.sees else Path(own, "tokenizer_config.json").is_file()
+        files, media = str(own) if complete else self.base, config.media if self.sees else None
+        self.renderer = load_renderer(self.base, files, described, config.chat, media, trust)
         context = getattr(described.get_text_config(), "max_position_embeddings", None) or 10**6
         room = context - config.sampling.max_new_tokens
         if room < 1:
@@ -104,5 +109,17 @@ class ModelSource:
 
     def policy(self, device: torch.device) -> LanguagePolicy:
         dtype = pretrained.choose_dtype(self.config.model.dtype, device)
-        model = load_model(self.config, self.base, self.adapter, dtype).to(device)
+        model = load_model(self.config, self.base, self.adapter, dtype, self.sees).to(device)
         return LanguagePolicy(model, self.renderer, self.config, dtype)
+
+
+def _refuse_vision_settings(config: LanguageConfig) -> None:
+    changed = {
+        "tune_mm_llm=false": not config.tune_mm_llm,
+        "tune_mm_vision=true": config.tune_mm_vision,
+        "media.size": config.media.size is not None,
+    }
+    for setting in filter(changed.get, changed):
+        raise UserError(
+            f"{setting} is for vision-language models, and {config.model.name} reads text."
+        )

@@ -14,6 +14,7 @@ from lever_grpo.policies.protocol import Policy
 from lever_grpo.policies.selector import export as files
 from lever_grpo.policies.selector.bank import Bank, Query, bank_of_embeddings, bank_of_rows
 from lever_grpo.policies.selector.encoder import TextEncoder
+from lever_grpo.policies.selector.image_encoder import PairEncoder
 from lever_grpo.policies.selector.policy import SelectorPolicy
 from lever_grpo.runs.folder import Export
 from lever_grpo.stages.module import StageModule
@@ -91,6 +92,8 @@ def _policy(config: SelectorConfig, bank: Bank, export: Path | None) -> Selector
 
 
 def _encoder(config: SelectorConfig, device: torch.device) -> TextEncoder:
+    if images := config.image_encoder.name:
+        return PairEncoder(config.selector.encoder, images, config.cache_dir, device)
     return TextEncoder(config.selector.encoder, config.cache_dir, device)
 
 

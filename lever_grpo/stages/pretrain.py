@@ -4,6 +4,7 @@ SFT is the case where each group is one target.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -58,6 +59,10 @@ class PretrainModule(StageModule):
     def training_step(self, index: int) -> dict[str, Any]:
         batch, settings = self.plan[index], self.settings
         groups = [self.groups[position] for position in batch.positions]
+        groups = [
+            replace(group, example=self.task.variant(group.example, (self.stage, index, slot)))
+            for slot, group in enumerate(groups)
+        ]
         tau = rce_temperature(index, self.total_steps, settings.temp_start, settings.temp_end)
         weights = torch.cat([rce_weights(group.rewards, tau) for group in groups])  # [rows]
         weights = (weights * self.task_weights(groups) / len(groups)).to(self.device)

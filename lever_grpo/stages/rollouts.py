@@ -81,6 +81,8 @@ class Rollouts:
         return rates
 
     def sample(self, examples: Sequence[Example], occasion: object) -> list[Group]:
+        examples = [self.task.variant(one, (occasion, slot)) for slot, one in enumerate(examples)]
+
         def play(slots: Sequence[int]) -> list[tuple[list[Sample], list[Outcome]]]:
             mine = [examples[slot] for slot in slots]
             seeds = [derive_seed(self.seed, "sample", occasion, slot) for slot in slots]

@@ -1,12 +1,15 @@
 """The user's own task: rows and reward functions as TRL takes them."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 from lever_grpo.config.schema import Data
-from lever_grpo.data.conversations import ChatRow, chat_row, user_turn
-from lever_grpo.data.records import Record
+from lever_grpo.data.conversations import ChatRow, chat_row, parts_of, user_turn
+from lever_grpo.data.media import COLUMNS as MEDIA_COLUMNS
+from lever_grpo.data.media import media_of
+from lever_grpo.data.records import Record, column_key
 from lever_grpo.seeds import deal
 from lever_grpo.tasks.chat.kinds import Kind
 from lever_grpo.tasks.chat.rewards import answers_of
@@ -23,9 +26,26 @@ def row(record: Record, data: Data, labelled: bool) -> ChatRow:
     prompt, completion = record.fields[source], record.fields.get(target)
     if source.strip().casefold() == "messages" and _ends_in_a_reply(prompt):
         prompt, completion = prompt[:-1], prompt[-1:]
-    columns = {name.strip(): value for name, value in record.fields.items() if name != source}
+    media = media_of(_inline_media(prompt) or record.fields, record.folder(data.media_root))
+    columns = {
+        name.strip(): value
+        for name, value in record.fields.items()
+        if name != source and not (media and column_key(name) in MEDIA_COLUMNS)
+    }
     task = record.task(data.task_column if labelled else None)
-    return chat_row(prompt, completion, columns=columns, task=task, where=record.where)
+    return chat_row(prompt, completion, columns=columns, task=task, where=record.where, media=media)
+
+
+def _inline_media(prompt: Any) -> dict[str, list[Any]]:
+    """Those that the prompt's own parts name, as in {"type": "image", "image": "a.png"}."""
+    found = defaultdict(list)
+    for part in parts_of(prompt):
+        kind = part["type"]
+        if kind in ("image", "video") and (
+            named := part.get(kind) or part.get("path") or part.get("url")
+        ):
+            found[f"{kind}s"].append(named)
+    return found
 
 
 def _ends_in_a_reply(messages: Any) -> bool:

@@ -46,6 +46,10 @@ class Task(ABC, Generic[E]):
         """A task adds the metrics that are not means of its examples' scores."""
         return summarise(predictions)
 
+    def variant(self, example: E, occasion: object) -> E:
+        """A training example as it is shown this time: with other frames of its clip, say."""
+        return example
+
     def begin_step(self, step: int, steps: int, epoch: int) -> None:
         """For rewards that depend on how far GRPO has come."""
 

@@ -254,14 +254,14 @@ def test_init_from_a_plain_peft_adapter(train, task, chat_model, tmp_path):
             "row 1: the prompt has 100 tokens, and the limit is 60",
         ),
         (
-            {"prompt": "a", "image": "a.png"},
+            {"prompt": "a", "image": __file__},
             "seed=0",
             "row 1: it has image, and the model reads text alone",
         ),
         (
             {"prompt": [{"role": "user", "content": [{"type": "video"}]}]},
             "seed=0",
-            "row 1: the prompt has a part",
+            "row 1: the prompt has 1 <video>, and the row has no video",
         ),
         (
             {"prompt": [{"content": "a"}]},
@@ -270,6 +270,7 @@ def test_init_from_a_plain_peft_adapter(train, task, chat_model, tmp_path):
         ),
         ({"body": "a"}, "seed=0", "row 1: there is no input column named prompt"),
         ({"prompt": "a"}, "sft.max_steps=1", "SFT needs rows with a completion"),
+        ({"prompt": "a"}, "tune_mm_vision=true", "is for vision-language models"),
         ({"prompt": "a"}, "lora.targets=[query]", "the model has no query"),
     ],
 )

@@ -10,6 +10,19 @@ from lever_grpo.policies.language.renderer import Renderer
 _STEPS_BETWEEN_CHECKS = {"cpu": 1, "other": 8}  # each look at the tokens makes a GPU wait
 
 
+def plain_decoding(least: int, most: int, temperature: float = 1.0, stop: str = "") -> Decoding:
+    return Decoding(
+        temperature=temperature,
+        top_p=1,
+        min_new_tokens=least,
+        max_new_tokens=most,
+        presence_penalty=0,
+        frequency_penalty=0,
+        stop=[stop] if stop else [],
+        batch_size=1,
+    )
+
+
 class Chooser:
     """`draws` is [rows, limit], uniform in 0..1, or None to take the likeliest token."""
 
@@ -31,6 +44,7 @@ class Chooser:
         self.step = 0
         self.lengths: dict[int, int] = {}  # of the rows that have ended
         self._end_ids = torch.tensor(renderer.end_ids, device=device)
+        self._placeholders = self._end_ids.new_tensor(renderer.placeholder_ids)
         self._stride = _STEPS_BETWEEN_CHECKS["cpu" if device.type == "cpu" else "other"]
         self._checked = 0
 
@@ -72,6 +86,8 @@ class Chooser:
             logits = logits - settings.frequency_penalty * counts
         if self.step < settings.min_new_tokens:
             logits = logits.index_fill(1, self._end_ids, -torch.inf)
+        if len(self._placeholders):  # a model's own forward would look for the medium
+            logits = logits.index_fill(1, self._placeholders, -torch.inf)
         return logits
 
     def _draw(self, logits: Tensor, draws: Tensor) -> Tensor:

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 
 
 @contextmanager
-def quick_linears(model: Any) -> Iterator[None]:
+def quick_linears(model: Any, head: Any) -> Iterator[None]:
     """LoRA is folded into copies, so the base weights are never written to.
 
     Only in float32: in bfloat16 the sum would round a small update away.
     """
     changed = []
     if model.device.type == "cpu" and model.dtype == torch.float32:
-        for module in model.modules():
+        for module in (*model.modules(), *head.modules()):
             if "forward" not in vars(module) and (weight := _whole_weight(module)) is not None:
                 module.forward = partial(_linear, weight, module.bias)
                 changed.append(module)

@@ -34,7 +34,7 @@ class GroupCache:
         """Begin the next step for these rows, and give their tokens' positions."""
         self.prompt, self.sample = rows // self.count, rows % self.count
         self.written += 1
-        return (~self.padding).sum(1)[self.prompt] + self.written - 1
+        return self.packing.starts[self.prompt] + self.written - 1
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None

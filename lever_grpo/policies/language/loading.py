@@ -1,7 +1,9 @@
 """Loading a model to train, with LoRA or in full, from the Hub, an earlier run or an adapter."""
 
 import json
+import re
 import warnings
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from lever_grpo import console, pretrained
 from lever_grpo.config.language import LanguageConfig, Lora
 from lever_grpo.errors import UserError
+from lever_grpo.policies.language.vision.families import part_of
 
 
 def locate(config: LanguageConfig, start: str | Path | None) -> tuple[str, Path | None]:
@@ -34,11 +37,13 @@ def locate(config: LanguageConfig, start: str | Path | None) -> tuple[str, Path 
     raise UserError(f"{start} holds no finished language run, peft adapter or model.")
 
 
-def load_model(config: LanguageConfig, base: str, adapter: Path | None, dtype: torch.dtype) -> Any:
+def load_model(
+    config: LanguageConfig, base: str, adapter: Path | None, dtype: torch.dtype, sees: bool
+) -> Any:
     """The weights to train have `requires_grad`, and are float32, so that no update rounds away."""
     attention = config.execution.attention
     model = pretrained.load(
-        "AutoModelForCausalLM",
+        "AutoModelForImageTextToText" if sees else "AutoModelForCausalLM",
         base,
         dtype=dtype if config.lora.r else torch.float32,
         trust_remote_code=config.model.trust_remote_code,
@@ -46,6 +51,7 @@ def load_model(config: LanguageConfig, base: str, adapter: Path | None, dtype: t
     )
     if config.execution.gradient_checkpointing:
         _checkpoint_layers(model)
+    parts = config.trained_parts if sees else None
     if adapter is not None:
         model = _with_adapter(model, adapter)
         rank = getattr(model.active_peft_config, "r", config.lora.r)
@@ -53,16 +59,46 @@ def load_model(config: LanguageConfig, base: str, adapter: Path | None, dtype: t
             console.warn(
                 f"lora.r={config.lora.r} has no effect: the adapter keeps its rank, {rank}."
             )
-        return model if config.lora.r else model.merge_and_unload().requires_grad_(True)
-    return _with_new_adapter(model, config.lora, config.seed) if config.lora.r else model
+        model = model if config.lora.r else model.merge_and_unload().requires_grad_(True)
+    elif config.lora.r:
+        model = _with_new_adapter(model, config.lora, config.seed, parts)
+    return _training_only(parts, model) if parts else model
 
 
-def _with_new_adapter(model: Any, lora: Lora, seed: int) -> Any:
+def _training_only(parts: Collection[str], model: Any) -> Any:
+    for name, weight in model.named_parameters():
+        weight.requires_grad &= part_of(name) in parts
+    found = {part_of(name) for name, weight in model.named_parameters() if weight.requires_grad}
+    for part in sorted(set(parts) - found):
+        raise UserError(
+            f"tune_mm_{part} is on, and the model or adapter has no such weights to train. "
+            f"Set tune_mm_{part}=false."
+        )
+    return model
+
+
+def _targets_in(parts: Collection[str], model: Any, targets: list[str] | str) -> str:
+    """`lora.targets` in the language model, and every linear layer of the other parts."""
+
+    def adapts(name: str, module: Any) -> bool:
+        if part_of(name) != "llm":
+            return isinstance(module, torch.nn.Linear)
+        if isinstance(targets, str):
+            return isinstance(module, torch.nn.Linear) and name != "lm_head"
+        return f".{name}".endswith(tuple(f".{target}" for target in targets))
+
+    chosen = [
+        name for name, one in model.named_modules() if part_of(name) in parts and adapts(name, one)
+    ]
+    return "|".join(sorted({re.sub(r"\.\d+\b", r".\\d+", name) for name in chosen}))
+
+
+def _with_new_adapter(model: Any, lora: Lora, seed: int, parts: Collection[str] | None) -> Any:
     settings = peft.LoraConfig(
         r=lora.r,
         lora_alpha=lora.alpha or 2 * lora.r,
-        target_modules=lora.targets,
-        task_type="CAUSAL_LM",
+        target_modules=_targets_in(parts, model, lora.targets) if parts else lora.targets,
+        task_type=None if parts else "CAUSAL_LM",
     )
     names = {
         name.rpartition(".")[2] for name, one in model.named_modules() if hasattr(one, "weight")

@@ -1,7 +1,7 @@
 """Prompts and their completions in one row of tokens, with each prompt in it once.
 
-The row is a tree, flattened: the beginning that all prompts share, the rest of each prompt, then
-each completion. The linear layers see no padding. Attention gathers what each token may see.
+The row is a tree, flattened: the prompts, with any beginning that some of them share held once, and
+then each completion. The linear layers see no padding. Attention gathers what each token may see.
 """
 
 import itertools
@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from lever_grpo.policies.language.renderer import Tokens
+from lever_grpo.policies.language.vision.families import Positions
+from lever_grpo.policies.language.vision.sight import Spelled
 
 
 @dataclass(frozen=True)
@@ -45,28 +47,30 @@ class Block:
 
 class Packing:
     def __init__(
-        self,
-        prompts: Sequence[Tokens],
-        completions: Sequence[Sequence[Tokens]],
-        device: torch.device,
+        self, spelled: Spelled, completions: Sequence[Sequence[Tokens]], device: torch.device
     ) -> None:
         self._tokens: list[int] = []
-        self._positions: list[int] = []
-        common = self._add(_common_start(prompts), 0)
-        prompt_places = [common + self._add(one[len(common) :], len(common)) for one in prompts]
+        self._positions: Positions = []
+        self._known: dict[tuple[int, int], int] = {}  # from a place and a token to the next place
+        positions = spelled.positions or [[(i,) for i in range(len(p))] for p in spelled.prompts]
+        prompt_places = list(map(self._add_prompt, spelled.prompts, positions))
+        starts = [max(own[-1]) + 1 for own in positions]
         # A completion's last token predicts nothing, so it is not computed.
         branches = [
-            (places, self._add(completion[:-1], len(places)))
-            for places, own in zip(prompt_places, completions, strict=True)
+            (places, self._add_completion(completion[:-1], start))
+            for places, start, own in zip(prompt_places, starts, completions, strict=True)
             for completion in own
         ]
         self.tokens = torch.tensor([self._tokens], device=device)
-        self.positions = torch.tensor([self._positions], device=device)
+        axes = torch.tensor(self._positions, device=device).T  # [axes, row]
+        self.positions = axes if len(axes) == 1 else axes[:, None]
+        self.starts = torch.tensor(starts, device=device)  # the position after each prompt
         self.prompts = _padded(prompt_places, device)  # [prompts, longest]
         self.prompt_ends = torch.tensor([places[-1] for places in prompt_places], device=device)
         predictors = itertools.chain(*(prompt[-1:] + own for prompt, own in branches))
         self.predictors = torch.tensor([*predictors], dtype=torch.long, device=device)
-
+        targets = [token for own in completions for completion in own for token in completion]
+        self.targets = torch.tensor(targets, dtype=torch.long, device=device)
         self._blocks = [Block(self.prompts, self.prompts, None)]
         if branches := [(prompt, own) for prompt, own in branches if own]:
             self._blocks.append(_completion_block(branches, device))
@@ -80,16 +84,20 @@ class Packing:
         outputs = [block.attend(query, key, value, scale) for block in self._blocks]
         return torch.cat(outputs)[self._order]
 
-    def _add(self, tokens: Tokens, position: int) -> list[int]:
-        start = len(self._tokens)
+    def _add_prompt(self, tokens: Tokens, positions: Positions) -> list[int]:
+        places = [-1]
+        for token, position in zip(tokens, positions, strict=True):
+            places.append(self._known.setdefault((places[-1], token), len(self._tokens)))
+            if places[-1] == len(self._tokens):
+                self._tokens.append(token)
+                self._positions.append(position)
+        return places[1:]
+
+    def _add_completion(self, tokens: Tokens, position: int) -> list[int]:
+        start, axes = len(self._tokens), len(self._positions[0])
         self._tokens += tokens
-        self._positions += range(position, position + len(tokens))
+        self._positions += [(position + i,) * axes for i in range(len(tokens))]
         return list(range(start, len(self._tokens)))
-
-
-def _common_start(prompts: Sequence[Tokens]) -> Tokens:
-    columns = zip(*prompts, strict=False)
-    return tuple(same[0] for same in itertools.takewhile(lambda c: len(set(c)) == 1, columns))
 
 
 def _completion_block(branches: list[tuple[list[int], list[int]]], device: torch.device) -> Block:

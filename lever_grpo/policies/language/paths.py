@@ -1,44 +1,61 @@
 """Which path a model takes. The shared one has to agree with the plain one first, in every run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
+import numpy as np
 import torch
+from PIL import Image
 
 from lever_grpo import console
-from lever_grpo.policies.language.chooser import Chooser
+from lever_grpo.data.conversations import chat_row
+from lever_grpo.data.pictures import picture_of
+from lever_grpo.policies.language.chooser import Chooser, plain_decoding
 from lever_grpo.policies.language.head import Head, TokenScores
 from lever_grpo.policies.language.plain_path import PlainPath
-from lever_grpo.policies.language.renderer import Tokens
+from lever_grpo.policies.language.renderer import Completions, Rendered, Renderer
 from lever_grpo.policies.language.shared_path import ATTENTION, SharedPath
 from lever_grpo.pretrained import has_full_attention
 
-_PROMPTS = [(5, 6, 7, 8, 9, 10), (5, 6, 11)]
+_PROBE_TOKENS = 4
 
 
 class Path(Protocol):
-    def score(
-        self, prompts: Sequence[Tokens], completions: Sequence[Sequence[Tokens]]
-    ) -> TokenScores: ...
+    batches_media: bool
 
-    def generate(self, prompts: Sequence[Tokens], count: int, chooser: Chooser) -> None:
-        """Run the model until the chooser is done. Row i belongs to prompt i // count."""
+    def hold(self, prompts: Sequence[Rendered]) -> None:
+        """These will be scored next, so keep what has been computed of their media."""
+
+    def score(self, prompts: Sequence[Rendered], completions: Completions) -> TokenScores: ...
+
+    def generate(
+        self, prompts: Sequence[Rendered], count: int, chooser: Chooser, given: Completions = ()
+    ) -> TokenScores | None:
+        """Run the model until the chooser is done. Row i belongs to prompt i // count.
+
+        Any `given` completions are scored on the way.
+        """
 
 
-def choose_path(
-    model: Any, head: Head, attention: str, exact: bool, probe: Callable[[int], Chooser]
-) -> Path:
-    """`exact` says that the model computes in float32. `probe` makes a chooser for some rows."""
-    plain, own = PlainPath(model, head), model.config._attn_implementation
+def batches_for(path: Path, prompts: Sequence[Rendered], size: int) -> Iterator[slice]:
+    size = size if path.batches_media or not any(one.media for one in prompts) else 1
+    return (slice(start, start + size) for start in range(0, len(prompts), size))
+
+
+def choose_path(model: Any, head: Head, renderer: Renderer, attention: str, exact: bool) -> Path:
+    """`exact` says that the model computes in float32."""
+    plain, own = PlainPath(model, head, renderer), model.config._attn_implementation
     if attention != "shared":
         reason: str | None = f"execution.attention={attention}"
     elif not has_full_attention(model):
         reason = "the model has sliding-window or recurrent layers"
+    elif renderer.processor and not renderer.processor.family.known:
+        reason = "the fast one knows the vision parts of SmolVLM and Qwen2.5-VL alone"
     else:
-        reason = _disagreement(SharedPath(model, head), plain, probe(2 * len(_PROMPTS)), exact)
+        reason = _disagreement(SharedPath(model, head, renderer), plain, renderer, exact)
     if reason is None:
         console.say("Taking the fast path: each prompt is computed once for its group.")
-        return SharedPath(model, head)
+        return SharedPath(model, head, renderer)
     if model.config._attn_implementation != own:
         model.set_attn_implementation(own)
     console.say(f"Taking the plain, slower path: {reason}.")
@@ -47,22 +64,34 @@ def choose_path(
 
 @torch.no_grad()
 def _disagreement(
-    shared: SharedPath, plain: PlainPath, chooser: Chooser, exact: bool
+    shared: SharedPath, plain: PlainPath, renderer: Renderer, exact: bool
 ) -> str | None:
     """Leaves the model with the shared path's attention."""
-    own = shared.model.config._attn_implementation
+    own, prompts = shared.model.config._attn_implementation, _probes(renderer)
+    draws = torch.from_numpy(np.random.default_rng(0).random((4, _PROBE_TOKENS)))
+    settings = plain_decoding(_PROBE_TOKENS, _PROBE_TOKENS, shared.head.temperature)
+    chooser = Chooser(settings, renderer, len(draws), draws, shared.model.device)
     try:
         shared.model.set_attn_implementation(ATTENTION)
-        shared.generate(_PROMPTS, 2, chooser)
+        shared.generate(prompts, 2, chooser)
         samples = chooser.samples()
         completions = [[one.actions for one in samples[i : i + 2]] for i in (0, 2)]
-        scored = shared.score(_PROMPTS, completions).log_probs.cpu()
+        scored = shared.score(prompts, completions).log_probs.cpu()
     except (RuntimeError, TypeError, ValueError, IndexError, AttributeError, KeyError) as error:
         return f"the model does not run with shared attention ({str(error).splitlines()[0][:100]})"
     shared.model.set_attn_implementation(own)
-    truth = plain.score(_PROMPTS, completions).log_probs.cpu()
+    truth = plain.score(prompts, completions).log_probs.cpu()
     shared.model.set_attn_implementation(ATTENTION)
     sampled = torch.tensor([value for one in samples for value in one.log_probs or ()])
     gap = float(torch.stack([scored - truth, sampled - truth]).abs().mean(1).max())
     agrees = gap * shared.head.temperature < (1e-3 if exact else 0.15)
     return None if agrees else f"its log-probs differ by {gap:.2g} under shared attention"
+
+
+def _probes(renderer: Renderer) -> list[Rendered]:
+    prompts = [Rendered(tokens=(5, 6, 7, 8, 9, 10)), Rendered(tokens=(5, 6, 11))]
+    if renderer.processor:
+        image = picture_of(Image.linear_gradient("L").resize((112, 56)))
+        row = chat_row("What is this?", media=(image,))
+        prompts[0] = renderer.render(row.prompt, row.media)
+    return prompts

@@ -8,24 +8,68 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from lever_grpo.policies.language.chooser import Chooser
 from lever_grpo.policies.language.head import Head, TokenScores
-from lever_grpo.policies.language.renderer import Tokens
+from lever_grpo.policies.language.renderer import Completions, Rendered, Renderer, Tokens
 from lever_grpo.pretrained import generate_greedily, left_padded
 
 
 class PlainPath:
-    def __init__(self, model: Any, head: Head) -> None:
+    batches_media = False  # a prompt with media goes alone, as the processor gives it
+
+    def __init__(self, model: Any, head: Head, renderer: Renderer) -> None:
         self.model = model
         self.head = head
+        self.processor = renderer.processor
         self.takes = set(inspect.signature(model.forward).parameters)
 
-    def score(
-        self, prompts: Sequence[Tokens], completions: Sequence[Sequence[Tokens]]
-    ) -> TokenScores:
+    def hold(self, prompts: Sequence[Rendered]) -> None:
+        """Nothing is kept between passes."""
+
+    def score(self, prompts: Sequence[Rendered], completions: Completions) -> TokenScores:
+        if not any(prompt.media for prompt in prompts):
+            return self._score_text([prompt.tokens for prompt in prompts], completions)
+        parts = [
+            self._score_media(prompt, own) if prompt.media else self.score([prompt], [own])
+            for prompt, own in zip(prompts, completions, strict=True)
+        ]
+        return TokenScores(*map(torch.cat, zip(*parts, strict=True)))
+
+    def _score_media(self, prompt: Rendered, completions: Sequence[Tokens]) -> TokenScores:
+        """Padded on the right, so that the model works out the positions itself."""
+        ids, _, media = self._with_media(prompt, len(completions))
+        written = pad_sequence([ids.new_tensor(one) for one in completions], batch_first=True)
+        longest = written.shape[1]
+        own = (
+            torch.arange(longest, device=ids.device)
+            < ids.new_tensor([*map(len, completions)])[:, None]
+        )
+        media = {
+            k: F.pad(v, (0, longest)) if k.endswith("type_ids") else v for k, v in media.items()
+        }
+        logits = self.model(
+            input_ids=torch.cat([ids, written], dim=1),
+            attention_mask=F.pad(own.long(), (ids.shape[1], 0), value=1),
+            use_cache=False,
+            logits_to_keep=longest + 1,
+            **media,
+        ).logits
+        return self.head.score_logits(logits[:, -longest - 1 : -1][own], written[own])
+
+    def _with_media(self, prompt: Rendered, rows: int) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        assert self.processor is not None
+        inputs = {
+            name: torch.cat([value] * rows).to(self.model.device)
+            for name, value in self.processor.inputs(prompt.text, prompt.media).items()
+        }
+        return inputs.pop("input_ids"), inputs.pop("attention_mask"), inputs
+
+    def _score_text(self, prompts: Sequence[Tokens], completions: Completions) -> TokenScores:
         pairs = [
             (prompt, one) for prompt, own in zip(prompts, completions, strict=True) for one in own
         ]
@@ -42,8 +86,15 @@ class PlainPath:
         own = torch.arange(longest, device=ids.device) >= longest - lengths[:, None]
         return self.head.score_logits(logits[:, -longest - 1 : -1][own], ids[:, -longest:][own])
 
-    def generate(self, prompts: Sequence[Tokens], count: int, chooser: Chooser) -> None:
-        ids, mask = left_padded([one for one in prompts for _ in range(count)], self.model.device)
+    def generate(
+        self, prompts: Sequence[Rendered], count: int, chooser: Chooser, given: Completions = ()
+    ) -> TokenScores | None:
+        if prompts[0].media:
+            [prompt] = prompts
+            ids, mask, media = self._with_media(prompt, count)
+        else:
+            rows = [prompt.tokens for prompt in prompts for _ in range(count)]
+            (ids, mask), media = left_padded(rows, self.model.device), {}
         going = True
 
         def impose(_: Tensor, logits: Tensor) -> Tensor:
@@ -62,6 +113,9 @@ class PlainPath:
             ids,
             mask,
             chooser.limit,
+            (),
             logits_processor=LogitsProcessorList([impose]),
             stopping_criteria=StoppingCriteriaList([done]),
+            **media,
         )
+        return self.score(prompts, given) if given else None

@@ -1,4 +1,4 @@
-"""A causal language model as a policy. Its actions are tokens."""
+"""A language or vision-language model as a policy. Its actions are tokens."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 
 from lever_grpo.algorithm import token_kl
-from lever_grpo.config.language import Decoding, LanguageConfig
+from lever_grpo.config.language import LanguageConfig
 from lever_grpo.groups import Example, Sample
 from lever_grpo.policies.language.chooser import Chooser
 from lever_grpo.policies.language.head import Head
-from lever_grpo.policies.language.paths import choose_path
-from lever_grpo.policies.language.renderer import Renderer, Tokens
+from lever_grpo.policies.language.paths import batches_for, choose_path
+from lever_grpo.policies.language.renderer import Rendered, Renderer
 from lever_grpo.policies.protocol import Policy, Scores, Stage, Weights
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Prompt(Example):
-    tokens: Tokens
+class Prompt(Example, Rendered):
+    pass
 
 
 class LanguagePolicy(Policy[Prompt]):
@@ -45,12 +45,13 @@ class LanguagePolicy(Policy[Prompt]):
         )
         with self._precision():
             exact = compute == torch.float32
-            self.path = choose_path(core, head, config.execution.attention, exact, self._probe)
+            self.path = choose_path(core, head, renderer, config.execution.attention, exact)
 
     def sample(
         self, examples: Sequence[Prompt], count: int, seeds: Sequence[int]
     ) -> list[list[Sample]]:
         draws = [np.random.default_rng(seed).random((count, self.max_actions)) for seed in seeds]
+        self.path.hold(examples)
         samples = self._generate(examples, count, torch.from_numpy(np.stack(draws)))
         return [samples[start : start + count] for start in range(0, len(samples), count)]
 
@@ -58,16 +59,15 @@ class LanguagePolicy(Policy[Prompt]):
         return self._generate(examples, 1, None)
 
     def score(self, examples: Sequence[Prompt], samples: Sequence[Sequence[Sample]]) -> Scores:
-        prompts = [example.tokens for example in examples]
         completions = [[sample.actions for sample in own] for own in samples]
         lengths = torch.tensor([len(one) for own in completions for one in own])
         mask = (torch.arange(int(lengths.max())) < lengths[:, None]).to(self.model.device)
         reference = None
         if self.reference is not None:
             with torch.no_grad(), self._weights_of(self.reference), self._precision():
-                reference = self.path.score(prompts, completions).log_probs
+                reference = self.path.score(examples, completions).log_probs
         with self._precision():
-            log_probs, entropy = self.path.score(prompts, completions)
+            log_probs, entropy = self.path.score(examples, completions)
 
         def by_row(values: Tensor) -> Tensor:
             return values.new_zeros(mask.shape).masked_scatter(mask, values)
@@ -80,26 +80,15 @@ class LanguagePolicy(Policy[Prompt]):
         self, examples: Sequence[Prompt], count: int, draws: Tensor | None
     ) -> list[Sample]:
         """`draws` is [examples, count, limit]."""
-        samples, size = [], max(self.settings.batch_size // count, 1)
-        for start in range(0, len(examples), size):
-            prompts = [example.tokens for example in examples[start : start + size]]
-            own = None if draws is None else draws[start : start + size].flatten(0, 1)
-            chooser = self._chooser(self.settings, len(prompts) * count, own)
+        samples = []
+        for batch in batches_for(self.path, examples, max(self.settings.batch_size // count, 1)):
+            own = None if draws is None else draws[batch].flatten(0, 1)
+            rows = len(examples[batch]) * count
+            chooser = Chooser(self.settings, self.renderer, rows, own, self.model.device)
             with self._precision():
-                self.path.generate(prompts, count, chooser)
+                self.path.generate(examples[batch], count, chooser)
             samples += chooser.samples()
         return samples
-
-    def _chooser(self, settings: Decoding, rows: int, draws: Tensor | None) -> Chooser:
-        return Chooser(settings, self.renderer, rows, draws, self.model.device)
-
-    def _probe(self, rows: int) -> Chooser:
-        short = self.settings.model_copy(
-            update={"min_new_tokens": 4, "max_new_tokens": 4, "stop": []}
-        )
-        return self._chooser(
-            short, rows, torch.from_numpy(np.random.default_rng(0).random((rows, 4)))
-        )
 
     def _precision(self) -> AbstractContextManager[Any]:
         """A fully trained model keeps float32 weights, and may compute in less."""
@@ -146,7 +135,8 @@ class LanguagePolicy(Policy[Prompt]):
         self.model.save_pretrained(
             folder, **({"save_embedding_layers": False} if is_adapter else {})
         )
-        self.renderer.tokenizer.save_pretrained(folder)
+        processor = self.renderer.processor
+        (processor.own if processor else self.renderer.tokenizer).save_pretrained(folder)
         (folder / "README.md").unlink(missing_ok=True)  # peft's blank model card
 
 

@@ -2,28 +2,51 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from jinja2 import TemplateError
 
 from lever_grpo.config.language import Chat
-from lever_grpo.data.conversations import Conversation, Message
+from lever_grpo.data.conversations import MARKER, Conversation, Message
+from lever_grpo.data.media import Medium
+from lever_grpo.policies.language.vision.processor import MediaProcessor
 
 Tokens = tuple[int, ...]
+Completions = Sequence[Sequence[Tokens]]  # for each prompt
 
 # Unicode's noncharacters, which no real text holds.
 _MARK, _ANSWER, _QUESTION = "\ufdd0", "\ufdd1", "\ufdd2"
+_GAP = "\u200b"  # a space of no width: the mark, for a text that a processor will encode
 _PROBE = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Rendered:
+    tokens: Tokens  # a medium is one placeholder among them, since its length can vary
+    media: tuple[Medium, ...] = ()
+    text: str = ""  # what the tokens spell, if there are media
 
 
 class Renderer:
     """Raises ValueError for a prompt that it can't render."""
 
-    def __init__(self, tokenizer: Any, settings: Chat, model_end_ids: Sequence[int]) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        settings: Chat,
+        model_end_ids: Sequence[int],
+        processor: MediaProcessor | None = None,
+    ) -> None:
         self.tokenizer = tokenizer
         self.settings = settings
+        self.processor = processor
+        self._has_template = bool((processor.own if processor else tokenizer).chat_template)
         special = {t.content: i for i, t in tokenizer.added_tokens_decoder.items() if t.special}
-        probe = self._template(_PROBE, opened=False) if tokenizer.chat_template else ""
+        probe = self._template(_PROBE, opened=False) if self._has_template else ""
+        opening = self._template(_PROBE[:1], opened=True) if self._has_template else ""
+        gap = probe.partition(_ANSWER)[0].removeprefix(opening)
+        self._gap = gap if gap.isspace() else ""  # as in "Assistant: yes", opened as "Assistant:"
         after_answer = self._encode(probe.partition(_ANSWER)[2])
         self.end_of_turn = next((i for i in after_answer if i in special.values()), None)
         ends = (self.end_of_turn, tokenizer.eos_token_id, *model_end_ids)
@@ -35,7 +58,39 @@ class Renderer:
             for text, i in special.items()
             if i in framing or (text in probe and "think" not in text)
         }
-        self._control_pattern = re.compile("|".join(map(re.escape, self._control)) or "(?!)")
+        placeholders = [*processor.placeholders.values()] if processor else []
+        self.placeholder_ids = [special[text] for text in placeholders if text in special]
+        around = self._media_frame("image") + self._media_frame("video")
+        self._control |= {text: i for text, i in special.items() if text in around}
+        # A placeholder need not be a token, and the processor would still expand it.
+        breaks = map(re.escape, [*self._control, *placeholders])
+        self._control_pattern = re.compile("|".join(breaks) or "(?!)")
+
+    def render(self, prompt: Conversation, media: tuple[Medium, ...] = ()) -> Rendered:
+        if not media:
+            return Rendered(tokens=self.prompt(prompt))
+        if self.processor is None:
+            raise ValueError(f"it has {media[0].kind}, and the model reads text alone")
+        return self._with_media(self._conversation(prompt), media)
+
+    def render_plainly(self, pieces: Sequence[str], images: tuple[Medium, ...]) -> Rendered:
+        """With no chat template: the pieces of text, and an image between each two."""
+        text = self._media_frame("image").join(map(self._mark_control, pieces))
+        return self._with_media((self.tokenizer.bos_token or "") + text, images)
+
+    def expand(self, prompt: Rendered, texts: Sequence[str]) -> Tokens:
+        """Its tokens, with each medium's placeholder replaced by that medium's text."""
+        if not prompt.media:
+            return prompt.tokens
+        assert self.processor is not None
+        pieces = prompt.text.split(self.processor.placeholders[prompt.media[0].kind])
+        return tuple(
+            self._encode("".join(a + b for a, b in zip(pieces, [*texts, ""], strict=True)))
+        )
+
+    def spelling(self, tokens: Sequence[int]) -> str:
+        text: str = self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+        return text
 
     def prompt(self, prompt: Conversation) -> Tokens:
         """Plain text is continued as it stands, and messages go through the chat template."""
@@ -46,11 +101,7 @@ class Renderer:
                 prompt if self.settings.prerendered else self._mark_control(prompt)
             )
             return body if list(body[:1]) == start else (*start, *body)
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*prompt]
-        if self.settings.system and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": self.settings.system}, *messages]
-        marked = [{**one, "content": self._mark_control(one["content"])} for one in messages]
-        return self._encode_marked(self._template(marked, opened=True))
+        return self._encode_marked(self._conversation(prompt))
 
     def target(self, prompt: Conversation, completion: str) -> Tokens:
         """What sampling should write after `prompt`: the completion, then one end token."""
@@ -60,31 +111,71 @@ class Renderer:
         if self.opens_a_thought(self.prompt(prompt)):
             completion = re.sub(r"^\s*<think>\s*", "", completion)
         end = (self.end_of_turn if is_chat else None, self.tokenizer.eos_token_id, *self.end_ids)
-        body = self._encode_marked(self._mark_control(completion))
+        lead = self._gap if is_chat and not completion[:1].isspace() else ""
+        body = self._encode_marked(self._mark_control(lead + completion))
         return (*body, next(i for i in end if i is not None))
 
     def text(self, tokens: Sequence[int], stop: Sequence[str] = ()) -> str:
         """A completion without its control tokens, and with nothing after a stop string."""
         control = self._control.values()
         shown = [token for token in tokens if token not in control and token not in self.end_ids]
-        text: str = self.tokenizer.decode(shown, clean_up_tokenization_spaces=False)
+        text = self.spelling(shown)
         ends = [text.index(one) + len(one) for one in stop if one in text]
         return text[: min(ends, default=len(text))]
 
     def has_control_token(self, text: str) -> bool:
-        return not self.settings.prerendered and bool(self._control_pattern.search(text))
+        typed = self._control_pattern.search(MARKER.sub("", text) if self.processor else text)
+        return not self.settings.prerendered and bool(typed)
 
     def opens_a_thought(self, prompt: Tokens) -> bool:
         """Whether the template itself has written the `<think>`."""
         return bool(re.search(r"<think>\s*$", self.tokenizer.decode(prompt[-8:])))
 
+    def _conversation(self, prompt: Conversation) -> str:
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*prompt]
+        if self.settings.system and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self.settings.system}, *messages]
+        return self._template(list(map(self._mark_message, messages)), opened=True)
+
+    def _with_media(self, marked: str, media: tuple[Medium, ...]) -> Rendered:
+        assert self.processor is not None
+        text, placeholder = (
+            marked.replace(_MARK, _GAP),
+            self.processor.placeholders.get(media[0].kind),
+        )
+        if not placeholder or text.count(placeholder) != len(media):
+            raise ValueError(f"the model's chat template has no place for its {media[0].kind}")
+        return Rendered(tokens=tuple(self._encode(text)), media=media, text=text)
+
+    def _media_frame(self, kind: str) -> str:
+        """What the template writes for a medium."""
+        if self.processor is None or kind not in self.processor.placeholders:
+            return ""
+        parts = [
+            {"type": "text", "text": _QUESTION},
+            {"type": kind},
+            {"type": "text", "text": _ANSWER},
+        ]
+        text = self._template([{"role": "user", "content": parts}], opened=False)
+        return (
+            text.partition(_QUESTION)[2].partition(_ANSWER)[0] or self.processor.placeholders[kind]
+        )
+
+    def _mark_message(self, message: Message) -> Message:
+        if isinstance(content := message["content"], str):
+            return {**message, "content": self._mark_control(content)}
+        parts = [p | {"text": self._mark_control(p["text"])} if "text" in p else p for p in content]
+        return {**message, "content": parts}
+
     def _template(self, messages: Sequence[Message], opened: bool) -> str:
-        if not self.tokenizer.chat_template:
+        if not self._has_template:
             raise ValueError("the prompt is a conversation, and the model has no chat template")
         continues = opened and messages[-1]["role"] == "assistant"
         try:
-            text: str = self.tokenizer.apply_chat_template(
-                messages,
+            text: str = (
+                self.processor.own if self.processor else self.tokenizer
+            ).apply_chat_template(
+                list(map(_in_parts, messages)) if self.processor else messages,
                 tokenize=False,
                 add_generation_prompt=opened and not continues,
                 continue_final_message=continues,
@@ -105,3 +196,10 @@ class Renderer:
     def _encode(self, text: str) -> list[int]:
         ids: list[int] = self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
         return ids
+
+
+def _in_parts(message: Message) -> Message:
+    """As processors' templates expect it."""
+    content = message["content"]
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return {**message, "content": parts}

@@ -15,7 +15,8 @@ from lever_grpo.policies.language.cpu_linears import quick_linears
 from lever_grpo.policies.language.group_cache import GroupCache
 from lever_grpo.policies.language.head import Head, TokenScores
 from lever_grpo.policies.language.packing import Packing
-from lever_grpo.policies.language.renderer import Tokens
+from lever_grpo.policies.language.renderer import Completions, Rendered, Renderer
+from lever_grpo.policies.language.vision.sight import Sight, Spelled
 
 ATTENTION = "lever_grpo_shared"
 
@@ -43,33 +44,57 @@ AttentionMaskInterface.register(ATTENTION, AttentionMaskInterface()["sdpa"])
 
 
 class SharedPath:
-    def __init__(self, model: Any, head: Head) -> None:
+    batches_media = True
+
+    def __init__(self, model: Any, head: Head, renderer: Renderer) -> None:
         self.model = model
         self.head = head
+        self.sight = Sight(model, renderer) if renderer.processor else None
+        self.text_model = self.sight.family.text_model(model) if self.sight else model.base_model
 
-    def score(
-        self, prompts: Sequence[Tokens], completions: Sequence[Sequence[Tokens]]
-    ) -> TokenScores:
-        packing = Packing(prompts, completions, self.model.device)
-        hidden = self._run(packing.tokens, packing.positions, packing)[packing.predictors]
-        targets = [token for own in completions for completion in own for token in completion]
-        return self.head.score_hidden(hidden, torch.tensor(targets, device=hidden.device))
+    def hold(self, prompts: Sequence[Rendered]) -> None:
+        if self.sight:
+            self.sight.cache.hold(medium for prompt in prompts for medium in prompt.media)
 
-    def generate(self, prompts: Sequence[Tokens], count: int, chooser: Chooser) -> None:
-        packing = Packing(prompts, [[] for _ in prompts], self.model.device)
+    def score(self, prompts: Sequence[Rendered], completions: Completions) -> TokenScores:
+        packing, embedded = self._pack(prompts, completions)
+        hidden = self._run(embedded, packing.positions, packing)
+        return self.head.score_hidden(hidden[packing.predictors], packing.targets)
+
+    def generate(
+        self, prompts: Sequence[Rendered], count: int, chooser: Chooser, given: Completions = ()
+    ) -> TokenScores | None:
+        packing, embedded = self._pack(prompts, given or [[] for _ in prompts])
         cache = GroupCache(packing, count, chooser.limit)
-        hidden = self._run(packing.tokens, packing.positions, cache)[packing.prompt_ends]
-        logits = self.head.logits(hidden).repeat_interleave(count, dim=0)
-        with quick_linears(self.model):
+        hidden = self._run(embedded, packing.positions, cache)
+        logits = self.head.logits(hidden[packing.prompt_ends]).repeat_interleave(count, dim=0)
+        embed = self.model.get_input_embeddings()
+        with quick_linears(self.text_model, self.model.get_output_embeddings()):
             while chooser.choose(logits):  # rows that have finished leave the batch
-                positions = cache.advance(chooser.rows)
-                logits = self.head.logits(self._run(chooser.newest[None], positions[None], cache))
+                positions = cache.advance(chooser.rows)[None]
+                logits = self.head.logits(self._run(embed(chooser.newest[None]), positions, cache))
+        return (
+            self.head.score_hidden(hidden[packing.predictors], packing.targets) if given else None
+        )
 
-    def _run(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+    def _pack(
+        self, prompts: Sequence[Rendered], completions: Completions
+    ) -> tuple[Packing, Tensor]:
+        """And the row's embeddings, [1, tokens, hidden]."""
+        spelled = self.sight.spell(prompts) if self.sight else Spelled([p.tokens for p in prompts])
+        packing = Packing(spelled, completions, self.model.device)
+        tokens = packing.tokens
+        embedded = self.model.get_input_embeddings()(tokens.clamp(min=0))
+        if spelled.features is not None:
+            seen = spelled.features[(-1 - tokens).clamp(min=0)].to(embedded.dtype)
+            embedded = seen.where(tokens[..., None] < 0, embedded)
+        return packing, embedded
+
+    def _run(self, embedded: Tensor, positions: Tensor, layout: Layout) -> Tensor:
         """The last hidden states, [tokens, hidden]."""
-        unused_mask = tokens.new_ones((1, 1, 1, 1), dtype=torch.bool)  # stops one being built
-        output = self.model.base_model(
-            input_ids=tokens,
+        unused_mask = positions.new_ones((1, 1, 1, 1), dtype=torch.bool)  # stops one being built
+        output = self.text_model(
+            inputs_embeds=embedded,
             position_ids=positions,
             attention_mask=unused_mask,
             use_cache=False,

@@ -26,6 +26,7 @@ class Bank:
     answer_codes: Tensor  # [distinct answers, dim]
     answer_ids: Tensor  # [bank]
     rows: Sequence[Row] | None  # None when the user brought embeddings alone
+    text_dim: int | None = None  # where a vector's image part begins, if it has one
 
     def __len__(self) -> int:
         return len(self.features)
@@ -41,11 +42,14 @@ class Bank:
 
 def bank_of_rows(rows: Sequence[Row], encoder: TextEncoder) -> Bank:
     answers = {answer: i for i, answer in enumerate(sorted({row.answer for row in rows}))}
+    features, codes = encoder.of_rows(rows), _spread_apart(encoder.embed(list(answers))[:, 0])
+    image_dim = features.shape[-1] - codes.shape[-1]
     return Bank(
-        features=as_features(encoder.embed([row.input for row in rows])),
-        answer_codes=_spread_apart(encoder.embed(list(answers))[:, 0]),
+        features=features,
+        answer_codes=F.pad(codes, (0, image_dim)),
         answer_ids=torch.tensor([answers[row.answer] for row in rows]),
         rows=rows,
+        text_dim=codes.shape[-1] if image_dim else None,
     )
 
 

@@ -1,17 +1,20 @@
 """A frozen text encoder, with its results cached on disk."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lever_grpo import console, pretrained
 from lever_grpo.data.cache import DiskCache
+from lever_grpo.data.labelled import Row
 from lever_grpo.seeds import digest
 
+Item = TypeVar("Item")
 _BATCH = 64
 _MAX_TOKENS = 512
 
@@ -22,23 +25,18 @@ class TextEncoder:
         self.device = device
         self.cache = DiskCache(cache_dir, "embeddings")
 
+    def of_rows(self, rows: Sequence[Row]) -> Tensor:
+        """[rows, views, dim], each view of unit length."""
+        return F.normalize(self.embed([row.input for row in rows]), dim=-1)
+
     def embed(self, texts: Sequence[str]) -> Tensor:
         """[texts, 2, dim]: the mean over tokens at the last layer, and at the middle one.
 
         The first is the usual sentence embedding, which is mostly about the topic. The second keeps
         more of the wording, and the wording often decides the answer.
         """
-        keys = {text: digest(self._identity, text) for text in texts}
-        found = self.cache.get(keys.values())
-        missing = sorted((text for text, key in keys.items() if key not in found), key=len)
-        with console.progress("Embedding", len(missing), quiet_below=4 * _BATCH) as advance:
-            for start in range(0, len(missing), _BATCH):
-                batch = missing[start : start + _BATCH]
-                vectors = zip(batch, self._run(batch), strict=True)
-                found |= self.cache.put({keys[text]: vector.tobytes() for text, vector in vectors})
-                advance(len(batch))
-        flat = np.stack([np.frombuffer(found[keys[text]], dtype=np.float32) for text in texts])
-        return torch.from_numpy(flat).unflatten(1, (2, -1))
+        keys = {text: digest(self._identity, text) for text in sorted(texts, key=len)}
+        return cached_views(self.cache, keys, self._run, texts)
 
     @torch.no_grad()
     def _run(self, texts: list[str]) -> np.ndarray:
@@ -67,3 +65,22 @@ class TextEncoder:
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         tokenizer.padding_side = "right"
         return tokenizer, getattr(model, "text_model", model).to(self.device).eval()
+
+
+def cached_views(
+    cache: DiskCache,
+    keys: Mapping[Item, str],
+    run: Callable[[list[Item]], np.ndarray],
+    items: Sequence[Item],
+) -> Tensor:
+    """[items, 2, dim]. Those that the cache lacks are computed in the order of `keys`."""
+    found = cache.get(keys.values())
+    missing = [item for item, key in keys.items() if key not in found]
+    with console.progress("Embedding", len(missing), quiet_below=4 * _BATCH) as advance:
+        for start in range(0, len(missing), _BATCH):
+            batch = missing[start : start + _BATCH]
+            vectors = zip(batch, run(batch), strict=True)
+            found |= cache.put({keys[item]: vector.tobytes() for item, vector in vectors})
+            advance(len(batch))
+    flat = np.stack([np.frombuffer(found[keys[item]], dtype=np.float32) for item in items])
+    return torch.from_numpy(flat).unflatten(1, (2, -1))

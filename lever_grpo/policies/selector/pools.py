@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 import torch
@@ -11,14 +12,16 @@ from lever_grpo.config.selector import PoolKind
 from lever_grpo.policies.selector.bank import Bank
 from lever_grpo.seeds import random_for
 
-_NEAREST_SHARE = {"nearest": 1.0, "mixed": 0.75, "random": 0.0}
+_NEAREST_SHARE = {"mixed": 0.75, "random": 0.0}
 _SIMILARITIES_AT_ONCE = 2**24
+_WHOLE = slice(None)
 
 
 class Pools:
     def __init__(self, bank: Bank, kind: PoolKind, size: int, seed: int) -> None:
         self.vectors = bank.vectors.contiguous()
-        self.near_count = round(size * _NEAREST_SHARE[kind])
+        self.near_count = round(size * _NEAREST_SHARE.get(kind, 1.0))
+        self.parts = _parts(kind, bank.text_dim)
         self.size = size
         self.seed = seed
         self._copies: defaultdict[str, list[int]] = defaultdict(list)
@@ -27,14 +30,18 @@ class Pools:
 
     def build(self, vectors: Tensor, keys: Sequence[str]) -> list[Tensor]:
         """A pool follows from its query's content, and never holds the query or a duplicate."""
-        nearest = self.nearest(vectors, keys, self.near_count)
+        rankings = [self.nearest(vectors, keys, self.near_count, part) for part in self.parts]
+        turns = (chain(*zip(*own, strict=True)) for own in zip(*rankings, strict=True))
+        nearest = (list(dict.fromkeys(own))[: self.near_count] for own in turns)
         return [self._top_up(near, key) for near, key in zip(nearest, keys, strict=True)]
 
-    def nearest(self, vectors: Tensor, keys: Sequence[str], count: int) -> Iterator[list[int]]:
+    def nearest(
+        self, vectors: Tensor, keys: Sequence[str], count: int, part: slice = _WHOLE
+    ) -> Iterator[list[int]]:
         """For each query, its `count` nearest in the whole bank, the nearest of all first."""
         chunk = max(_SIMILARITIES_AT_ONCE // len(self.vectors), 1)
         for start in range(0, len(keys), chunk):
-            similarity = vectors[start : start + chunk] @ self.vectors.T  # [queries, bank]
+            similarity = vectors[start : start + chunk, part] @ self.vectors[:, part].T
             for row, key in zip(similarity, keys[start : start + chunk], strict=True):
                 copies = self._copies.get(key, [])
                 row[copies] = -torch.inf
@@ -49,3 +56,12 @@ class Pools:
 
     def _top_up(self, near: list[int], key: str) -> Tensor:
         return torch.tensor(near + self.random(key, self.size - len(near), near), dtype=torch.long)
+
+
+def _parts(kind: PoolKind, text_dim: int | None) -> list[slice]:
+    """The parts of a vector whose nearest neighbours take turns in filling a pool."""
+    if text_dim is None:
+        return [_WHOLE]
+    text, image = slice(text_dim), slice(text_dim, None)
+    by_kind = {"nearest_text": [text], "nearest_image": [image], "mixed": [_WHOLE, text, image]}
+    return by_kind.get(kind, [_WHOLE])

@@ -14,7 +14,7 @@ from lever_grpo.policies.selector.pools import Pools
 def queries_of_rows(rows: Sequence[Row], encoder: TextEncoder, pools: Pools) -> list[Query]:
     if not rows:
         return []
-    features = as_features(encoder.embed([row.input for row in rows]))
+    features = encoder.of_rows(rows)
     found = pools.build(features[:, 0], [row.key for row in rows])
     return [
         Query(id=i, task=row.task, features=features[i], pool=found[i], row=row)

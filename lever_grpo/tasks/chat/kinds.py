@@ -1,17 +1,25 @@
-"""What a kind of data brings. `data.kind=NAME` is the `KIND` of the module `tasks.NAME`."""
+"""What a kind of data brings. `data.kind=NAME` is made by the module `tasks.NAME`."""
 
 import importlib
 import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+import torch
+from PIL import Image
+
+from lever_grpo.config.language import LanguageConfig
 from lever_grpo.config.schema import Data, Sources
 from lever_grpo.data.conversations import ChatRow
 from lever_grpo.data.records import BadRows, Record, column_key
-from lever_grpo.data.tables import read_table
+from lever_grpo.data.tables import Special, read_table
 from lever_grpo.errors import UserError
 from lever_grpo.groups import Prediction
+
+# From the rows of a split to what it answers for each of them.
+Baseline = Callable[[Sequence[ChatRow]], Callable[[ChatRow], str]]
 
 
 @dataclass(frozen=True)
@@ -21,7 +29,13 @@ class Kind:
     row: Callable[[Record, Data, bool], ChatRow]
     sample: Callable[[int], dict[str, list[dict[str, Any]]]]  # generated fields, by split
     rewards: Mapping[str, Callable[..., Any]]
-    baselines: Mapping[str, Callable[[ChatRow], str]] = field(default_factory=dict)
+    baselines: Mapping[str, Baseline] = field(default_factory=dict)
+    special: Special = lambda path: None
+    # For rows whose SFT target is costly to make. Only those that SFT has time for get one.
+    target: Callable[[ChatRow], str] | None = None
+    illustrate: Callable[[ChatRow, Prediction], Image.Image] | None = None  # for the report
+    # What `predict` adds to a row and its answer. It may write files, named after the path.
+    predicted: Callable[[ChatRow, str, Path], dict[str, Any]] = lambda row, answer, path: {}
     details: Callable[[ChatRow, str], dict[str, Any]] = lambda row, output: {}
     metrics: Callable[[Sequence[Prediction]], dict[str, float]] = lambda predictions: {}
     headline: Sequence[str] = ()  # those of its metrics that the closing table shows
@@ -29,7 +43,7 @@ class Kind:
     def read(self, given: Sources, split: str, data: Data, labelled: bool = True) -> list[ChatRow]:
         bad = BadRows(data.skip_bad_rows)
         headers = [*self.headers, *filter(None, [data.input_column])]
-        records = read_table(given, split, list(map(column_key, headers)), bad)
+        records = read_table(given, split, list(map(column_key, headers)), bad, self.special)
         return bad.convert(records, lambda record: self.row(record, data, labelled), given)
 
     def sample_rows(self, data: Data) -> dict[str, list[ChatRow]]:
@@ -42,11 +56,15 @@ class Kind:
         }
 
 
-def kind_named(name: str) -> Kind:
-    module = f"lever_grpo.tasks.{name}"
-    kind = importlib.util.find_spec(module) and getattr(
-        importlib.import_module(module), "KIND", None
-    )
+def kind_for(config: LanguageConfig, device: torch.device) -> Kind:
+    """A module has a `KIND`, or a `make_kind` if its rewards or its data need the settings."""
+    name = f"lever_grpo.tasks.{config.data.kind}"
+    module = importlib.import_module(name) if importlib.util.find_spec(name) else None
+    make = getattr(module, "make_kind", None)
+    kind = make(config, device) if make else getattr(module, "KIND", None)
     if not isinstance(kind, Kind):
-        raise UserError(f"data.kind={name} is not one of: custom, math, fairness_hallucination.")
+        raise UserError(
+            f"data.kind={config.data.kind} is not one of: "
+            "custom, math, fairness_hallucination, video_qa, negative_points."
+        )
     return kind

@@ -1,5 +1,6 @@
 """Several reward functions' values, combined into one outcome for each completion."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -78,8 +79,18 @@ def text_of(completion: Any) -> str:
     return completion if isinstance(completion, str) else str(completion[0]["content"])
 
 
-def answers_of(completions: Sequence[Any], in_thought: Sequence[bool] | None) -> list[str]:
-    """What each says after thinking. `in_thought` marks where the template wrote `<think>`."""
+def whole_texts(completions: Sequence[Any], in_thought: Sequence[bool] | None) -> list[str]:
+    """Each with its `<think>`, where `in_thought` says that the template wrote it."""
     opened = in_thought or [False] * len(completions)
-    texts = ["<think>" * flag + text_of(one) for one, flag in zip(completions, opened, strict=True)]
+    return ["<think>" * flag + text_of(one) for one, flag in zip(completions, opened, strict=True)]
+
+
+def block(tag: str, text: str) -> re.Match[str] | None:
+    """The first <tag>...</tag>. Its content is group 1."""
+    return re.search(f"<{tag}>(.*?)</{tag}>", text, re.S)
+
+
+def answers_of(completions: Sequence[Any], in_thought: Sequence[bool] | None) -> list[str]:
+    """What each says after thinking."""
+    texts = whole_texts(completions, in_thought)
     return [text.rpartition("</think>")[2].partition("<think>")[0].strip() for text in texts]

@@ -1,8 +1,8 @@
 """Prompts for a language model, judged by reward functions."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,47 +10,22 @@ from transformers import TrainerState
 
 from lever_grpo import console
 from lever_grpo.config.language import LanguageConfig
+from lever_grpo.data.clips import Clip
 from lever_grpo.data.conversations import ChatRow
+from lever_grpo.data.media import paths_of
+from lever_grpo.data.pictures import Picture
 from lever_grpo.data.records import BadRows
 from lever_grpo.data.splits import Splits
 from lever_grpo.errors import UserError
 from lever_grpo.groups import Group, Outcome, Prediction, Sample
-from lever_grpo.policies.language.policy import Prompt
 from lever_grpo.policies.language.renderer import Renderer
 from lever_grpo.policies.protocol import Policy
+from lever_grpo.seeds import random_for
 from lever_grpo.tasks.chat.functions import Call
-from lever_grpo.tasks.chat.kinds import Kind
+from lever_grpo.tasks.chat.kinds import Baseline, Kind
+from lever_grpo.tasks.chat.questions import Question, questions
 from lever_grpo.tasks.chat.rewards import Rewards, answers_of
 from lever_grpo.tasks.protocol import Predictor, Task
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Question(Prompt):
-    row: ChatRow
-
-
-def questions(
-    rows: Sequence[ChatRow], renderer: Renderer, limit: int, skip: bool
-) -> list[Question]:
-    """Rendered once. A prompt is never cut: one over the limit is a bad row."""
-    bad, found = BadRows(skip), list[Question]()
-    for row in rows:
-        try:
-            tokens = renderer.prompt(row.prompt)
-            if len(tokens) > limit:
-                raise ValueError(f"the prompt has {len(tokens)} tokens, and the limit is {limit}")
-            found.append(Question(id=len(found), task=row.task, tokens=tokens, row=row))
-        except ValueError as error:
-            bad.add(f"{row.where}: {error}.")
-    bad.report()
-    if rows and not found:
-        raise UserError(f"None of {len(rows)} prompts can be used, such as {rows[0].where}.")
-    if typed := [row for row in rows if renderer.has_control_token(row.input)]:
-        console.warn(
-            f"{len(typed)} prompts hold chat control tokens, which are read as plain text. One is "
-            f"{typed[0].where}. If the template is applied already, set chat.prerendered=true."
-        )
-    return found
 
 
 class ChatTask(Task[Question]):
@@ -82,6 +57,13 @@ class ChatTask(Task[Question]):
     def begin_step(self, step: int, steps: int, epoch: int) -> None:
         self.state.global_step, self.state.max_steps, self.state.epoch = step, steps, epoch
 
+    def variant(self, example: Question, occasion: object) -> Question:
+        if not any(isinstance(one, Clip) and one.segments for one in example.media):
+            return example
+        rng = random_for(self.config.seed, "frames", occasion)
+        media = [one.for_training(rng) for one in example.media if isinstance(one, Clip)]
+        return replace(example, media=tuple(media))
+
     def judge(
         self, examples: Sequence[Question], samples: Sequence[Sequence[Sample]]
     ) -> list[list[Outcome]]:
@@ -100,18 +82,16 @@ class ChatTask(Task[Question]):
         return found
 
     def baselines(self) -> Mapping[str, Predictor[Question]]:
-        return {name: partial(self._baseline, say) for name, say in self.kind.baselines.items()}
+        return {name: partial(self._baseline, fit) for name, fit in self.kind.baselines.items()}
 
     def summarise(self, predictions: Sequence[Prediction]) -> dict[str, float]:
         return super().summarise(predictions) | self.kind.metrics(predictions)
 
     def _render_targets(self) -> list[Group]:
         bad, groups = BadRows(self.config.data.skip_bad_rows), []
-        for question in self.train:
-            if (text := question.row.completion) is None:
-                continue
+        for question, text in self._target_texts():
             tokens = self.renderer.target(question.row.prompt, text)
-            if (length := len(question.tokens) + len(tokens)) > self._room:
+            if (length := question.length + len(tokens)) > self._room:
                 bad.add(f"{question.row.where}: it has {length} tokens; the limit is {self._room}.")
             else:
                 groups.append(Group(question, [Sample(tokens)], [Outcome(1.0, correct=True)]))
@@ -122,9 +102,25 @@ class ChatTask(Task[Question]):
             )
         return groups
 
-    def _baseline(
-        self, say: Callable[[ChatRow], str], examples: Sequence[Question]
-    ) -> list[Prediction]:
+    def _target_texts(self) -> list[tuple[Question, str]]:
+        if self.kind.target is None:
+            return [
+                (one, one.row.completion) for one in self.train if one.row.completion is not None
+            ]
+        chosen, found = (
+            self.train[: self.config.sft.max_steps * self.config.sft.prompts_per_step],
+            [],
+        )
+        with console.progress("Making SFT targets", len(chosen)) as advance:
+            for one in sorted(
+                chosen, key=lambda one: one.row.media_keys
+            ):  # an image's rows together
+                found.append((one, self.kind.target(one.row)))
+                advance(1)
+        return found
+
+    def _baseline(self, fit: Baseline, examples: Sequence[Question]) -> list[Prediction]:
+        say = fit([one.row for one in (self.val if examples[0] in self.val else self.test)])
         replies = [self.renderer.target(one.row.prompt, say(one.row)) for one in examples]
         return self._predictions(examples, list(map(Sample, replies)))
 
@@ -136,6 +132,7 @@ class ChatTask(Task[Question]):
             [answer] = answers_of([output], [self.renderer.opens_a_thought(one.tokens)])
             details = {
                 "input": one.row.input,
+                **paths_of(one.media),
                 "output": output,
                 **self.kind.details(one.row, answer),
             }
@@ -161,6 +158,12 @@ class ChatTask(Task[Question]):
             ],
             "lever_grpo_rows": [row for row, _ in pairs],
         }
+        if any(one.media for one in examples):
+            media = [_media_columns(one.row) for one in examples]
+            for name in media[0]:
+                columns[name] = [
+                    own[name] for own, group in zip(media, samples, strict=True) for _ in group
+                ]
         ends = list(itertools.accumulate(map(len, samples), initial=0))
         groups = [slice(*span) for span in itertools.pairwise(ends)]
         return Call(
@@ -169,6 +172,13 @@ class ChatTask(Task[Question]):
 
     def _text(self, sample: Sample) -> str:
         return self.renderer.text(sample.actions, self.config.sampling.stop)
+
+
+def _media_columns(row: ChatRow) -> dict[str, Any]:
+    """Pillow images, as under TRL. Each is decoded only if a function looks at its pixels."""
+    images = [one.open() for one in row.media if isinstance(one, Picture)]
+    video = paths_of(row.media).get("video")
+    return {"image": next(iter(images), None), "images": images, "video": video}
 
 
 def _as_reply(row: ChatRow, text: str) -> Any:

@@ -19,14 +19,19 @@ class Prompter:
     def demonstration(self, row: Row) -> str:
         return self.template.format(input=row.input, answer=row.answer)
 
-    def prompt(self, demonstrations: Sequence[Row], query: str) -> str:
-        """`demonstrations` are in prompt order."""
-        shown = "".join(map(self.demonstration, demonstrations))
-        return self.instruction + shown + self.opening.format(input=query)
+    def prompt(self, demonstrations: Sequence[Row], query: Row) -> str:
+        """`demonstrations` are in prompt order. A row's image comes before its text."""
+        return ("<image>" if query.media else "").join(self._pieces(demonstrations, query))
+
+    def _pieces(self, demonstrations: Sequence[Row], query: Row) -> tuple[str, ...]:
+        shown = map(self.demonstration, demonstrations)
+        return self.instruction, *shown, self.opening.format(input=query.input)
 
     def request(self, picks: Sequence[Row], query: Row) -> Request:
         return Request(
-            prompt=self.prompt(picks[::-1], query.input),
+            prompt=self.prompt(picks[::-1], query),
+            images=tuple(one for row in (*picks[::-1], query) for one in row.media),
+            pieces=self._pieces(picks[::-1], query) if query.media else (),
             answers=tuple(self.gap + answer for answer in sorted(set(query.answers))),
             # A reader mostly copies an answer that it has just seen.
             guesses=tuple(self.gap + row.answer for row in picks[:2]),

@@ -10,6 +10,7 @@ import torch
 from lever_grpo import console, ranks
 from lever_grpo.config.selector import SelectorConfig
 from lever_grpo.data.labelled import Row
+from lever_grpo.data.media import paths_of
 from lever_grpo.data.splits import Splits, fingerprint
 from lever_grpo.errors import UserError
 from lever_grpo.groups import Group, Outcome, Prediction, Sample
@@ -165,6 +166,7 @@ class ReaderTask(Task[Query]):
             }
             details = {
                 "input": _row(query).input,
+                **paths_of(_row(query).media),
                 "answers": list(_row(query).answers),
                 "demonstrations": [[self.rows[i].input, self.rows[i].answer] for i in ids[::-1]],
                 "output": verdict.output,

@@ -18,8 +18,10 @@ from lever_grpo.tasks.selection.readers.cached import CachedReader
 from lever_grpo.tasks.selection.readers.endpoint import EndpointReader
 from lever_grpo.tasks.selection.rewards import Reward, needs_probability
 from lever_grpo.tasks.selection.sample_data import sample_rows
+from lever_grpo.tasks.selection.sample_scenes import sample_scenes
 
 if TYPE_CHECKING:  # importing it takes seconds, and a bad file should be named before that
+    from lever_grpo.policies.language.renderer import Renderer
     from lever_grpo.tasks.selection.readers.local import ReaderTokenizer
 
 
@@ -29,13 +31,18 @@ class Sources:
         self.reward = reward
         self.device = device
         self.prompter = Prompter(config.reader)
+        self.sees = bool(config.image_encoder.name)
 
     def splits(self) -> Splits[Row]:
         data = self.config.data
         rows = {name: self._read(name) for name in ("train", "val", "test") if getattr(data, name)}
         if data.train is None:
             console.say("No data.train: using generated sample data.")
-            rows = sample_rows(data.seed) | rows
+            rows = (
+                sample_scenes(self.config.cache_dir, data.seed)
+                if self.sees
+                else sample_rows(data.seed)
+            ) | rows
         rows = {name: self._that_fit(own) for name, own in rows.items()}
         splits = make_splits(rows["train"], rows.get("val"), rows.get("test"), data)
         if len(splits.train) <= self.config.selector.shots:
@@ -69,12 +76,24 @@ class Sources:
         from lever_grpo.tasks.selection.readers.local import LocalReader
 
         assert self._tokenizer is not None
+        if self.sees:
+            from lever_grpo.tasks.selection.readers.vision import VisionReader
+
+            seeing = VisionReader(model, self._renderer, self._tokenizer, new_tokens, self.device)
+            return CachedReader(seeing, self.config.cache_dir)
         local = LocalReader(model, self._tokenizer, new_tokens, self.device)
         return CachedReader(local, self.config.cache_dir)
 
     def _read(self, name: str) -> list[Row]:
         data = self.config.data
-        columns = Columns(data.input_column, data.target_column, data.task_column)
+        columns = Columns(
+            data.input_column,
+            data.target_column,
+            data.task_column,
+            True,
+            self.sees,
+            data.media_root,
+        )
         return read_rows(getattr(data, name), name, columns, BadRows(data.skip_bad_rows))
 
     def _that_fit(self, rows: list[Row]) -> list[Row]:
@@ -86,9 +105,19 @@ class Sources:
             self.config.selector.shots + 1
         )
         bad, kept = BadRows(self.config.data.skip_bad_rows), []
+        processor = self._renderer.processor if self.sees else None
+        measures = processor.measure_all(rows) if processor else {}
         for row in rows:
-            text = self.prompter.demonstration(row)
-            if len(text.encode()) < limit or (count := self._count(text)) <= limit:
+            text, image = (
+                self.prompter.demonstration(row),
+                measures[row.media[0]] if processor else None,
+            )
+            taken = image.tokens if isinstance(image, tuple) else 0
+            if isinstance(image, str):
+                bad.add(f"{row.where}: {image}.")
+            elif (
+                taken + len(text.encode()) < limit or (count := taken + self._count(text)) <= limit
+            ):
                 kept.append(row)
             else:
                 bad.add(
@@ -101,6 +130,13 @@ class Sources:
     def _count(self, text: str) -> int:
         """An endpoint's tokenizer is unknown, but no token is shorter than a byte."""
         return len(text.encode()) if self._tokenizer is None else self._tokenizer.count(text)
+
+    @cached_property
+    def _renderer(self) -> "Renderer":
+        from lever_grpo.tasks.selection.readers.vision import reader_renderer
+
+        assert not isinstance(self.config.model, EndpointModel)
+        return reader_renderer(self.config.model, self.config.media)
 
     @cached_property
     def _tokenizer(self) -> "ReaderTokenizer | None":

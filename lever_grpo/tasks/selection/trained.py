@@ -11,6 +11,8 @@ from torch import Tensor
 
 from lever_grpo.config.selector import MAX_SHOTS, SelectorConfig
 from lever_grpo.data.labelled import Columns, Row, read_rows
+from lever_grpo.data.media import paths_of
+from lever_grpo.data.pictures import picture_of
 from lever_grpo.data.records import BadRows
 from lever_grpo.data.tensors import read_matrix
 from lever_grpo.errors import UserError
@@ -27,7 +29,7 @@ class Choice:
     """What was selected for one input, in prompt order: the most useful is last."""
 
     ids: list[int]  # rows of export/bank.jsonl, or of the embeddings that the run was given
-    demonstrations: list[dict[str, str]] | None  # each has `input` and `answer`
+    demonstrations: list[dict[str, Any]] | None  # each has `input`, `answer`, and any `images`
     prompt: str | None  # what the reader would be given
 
 
@@ -40,39 +42,53 @@ class TrainedSelector:
         self._encoder = encoder
         self._rows = policy.bank.rows
         self._prompter = Prompter(config.reader)
+        self._sees = bool(config.image_encoder.name)
+        self._takes = '{"question": ..., "image": ...}' if self._sees else "texts"
         settings = config.selector
         self._pools = Pools(policy.bank, settings.pool, settings.pool_size, config.data.seed)
 
     def select(
-        self, inputs: Sequence[str] | Tensor | np.ndarray, shots: int | None = None
+        self, inputs: Sequence[Any] | Tensor | np.ndarray, shots: int | None = None
     ) -> list[Choice]:
-        """Choose demonstrations for each text or, if the run had no text, each row of a matrix."""
+        """For each text, each {"question", "image"}, or each row of a matrix: as in training."""
         shots = self._config.selector.shots if shots is None else shots
         if not 1 <= shots <= MAX_SHOTS:
             raise UserError(f"shots must be from 1 to {MAX_SHOTS}, and is {shots}.")
-        queries = self._of_matrix(inputs) if self._rows is None else self._of_texts(inputs)
+        queries = self._of_matrix(inputs) if self._rows is None else self._of_rows(inputs)
         check_pools(queries, shots)
         picked = zip(queries, self._policy.greedy(queries, shots), strict=True)
         return [self._choice(query, list(sample.actions[::-1])) for query, sample in picked]
 
-    def predict_file(self, source: str) -> list[dict[str, Any]]:
+    def predict_file(self, source: str, beside: Path | None = None) -> list[dict[str, Any]]:
         if self._rows is None:
             choices = self.select(read_matrix(Path(source)))
             return [{"input": i, "ids": choice.ids} for i, choice in enumerate(choices)]
         data = self._config.data
-        columns = Columns(data.input_column, labelled=False)
-        texts = [
-            row.input for row in read_rows(source, "test", columns, BadRows(data.skip_bad_rows))
-        ]
+        columns = Columns(data.input_column, None, None, False, self._sees, data.media_root)
+        rows = read_rows(source, "test", columns, BadRows(data.skip_bad_rows))
         return [
-            {"input": t, **asdict(one)} for t, one in zip(texts, self.select(texts), strict=True)
+            {"input": row.input, **paths_of(row.media), **asdict(choice)}
+            for row, choice in zip(rows, self.select(rows), strict=True)
         ]
 
-    def _of_texts(self, texts: Any) -> list[Query]:
-        if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
-            raise UserError("This selector takes a list of texts.")
-        rows = [Row(text, where=f"Input {number}") for number, text in enumerate(texts, 1)]
+    def _of_rows(self, inputs: Any) -> list[Query]:
+        if isinstance(inputs, str | dict):
+            raise UserError(f"This selector takes a list of {self._takes}.")
+        rows = [self._row(one, f"Input {number}") for number, one in enumerate(inputs, 1)]
         return queries_of_rows(rows, self._encoder, self._pools)
+
+    def _row(self, given: Any, where: str) -> Row:
+        match given:
+            case Row():
+                return given
+            case str() if not self._sees:
+                return Row(given, where=where)
+            case {"question": str() as question, "image": image} if self._sees:
+                try:
+                    return Row(question, where=where, media=(picture_of(image),))
+                except ValueError as error:
+                    raise UserError(f"{where}: {error}.") from None
+        raise UserError(f"This selector takes a list of {self._takes}.")
 
     def _of_matrix(self, matrix: Any) -> list[Query]:
         dim = self._policy.bank.vectors.shape[1]
@@ -86,5 +102,5 @@ class TrainedSelector:
         if self._rows is None or query.row is None:
             return Choice(ids, None, None)
         shown = [self._rows[i] for i in ids]
-        pairs = [{"input": row.input, "answer": row.answer} for row in shown]
-        return Choice(ids, pairs, self._prompter.prompt(shown, query.row.input))
+        pairs = [{"input": row.input, "answer": row.answer, **paths_of(row.media)} for row in shown]
+        return Choice(ids, pairs, self._prompter.prompt(shown, query.row))

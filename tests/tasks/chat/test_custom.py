@@ -1,9 +1,42 @@
+import json
+
 import pytest
 
 from lever_grpo.tasks.custom import exact_match, word_overlap
+from tests.support.vision import noise, write_image, write_video
 
 
 def test_a_wordy_right_answer_earns_something_before_it_is_exact():
     replies, answers = ["Red.", "The car is red.", "Blue", "Red"], ["red", "red", "red", None]
     assert exact_match(replies, answers) == [1, 0, 0, None]
     assert word_overlap(replies, answers) == [1, pytest.approx(0.4), 0, None]
+
+
+REWARDS = """
+def width(completions, image, images, video, prompts, **kwargs):
+    for prompt, own, clip in zip(prompts, images, video):
+        kinds = [part["type"] for part in prompt[0]["content"]] if own or clip else ["text"]
+        assert kinds == ["image"] * len(own) + ["video"] * bool(clip) + ["text"]
+    return [(one.width if one else 0) + len(c[0]["content"]) / 100 for one, c in zip(image, completions)]
+"""
+
+
+def test_rows_with_no_image_one_several_or_a_clip(train, qwen_vl, tmp_path):
+    for n in range(2):
+        write_image(tmp_path / f"{n}.png", n, (56 + 28 * n, 56))
+    write_video(tmp_path / "a.mp4", [noise(n) for n in range(4)])
+    media = [{}, {"image": "0.png"}, {"images": ["1.png", "0.png"]}, {"video": "a.mp4"}]
+    for name in ("train", "val", "test"):
+        rows = [{"prompt": [{"role": "user", "content": name}], **one} for one in media]
+        (tmp_path / f"{name}.json").write_text(json.dumps(rows))
+    (tmp_path / "rewards.py").write_text(REWARDS)
+    settings = [f"data.{name}={tmp_path}/{name}.json" for name in ("train", "val", "test")]
+    settings += [
+        "experiment=custom",
+        f"model.name={qwen_vl}",
+        f"reward.functions=[{tmp_path}/rewards.py:width]",
+    ]
+    settings += ["sampling.max_new_tokens=4", "grpo.max_steps=2", "grpo.prompts_per_step=2"]
+    run = train(*settings)
+    assert int(run.summary["eval"]["grpo"]["reward"]) == (56 + 84) / 4
+    assert max(run.curve("logprob_gap")) < 1e-4 < min(run.curve("grad_norm"))

@@ -18,7 +18,7 @@ class CachedReader:
     def read(self, requests: Sequence[Request], title: str = "Reading") -> list[Reading | None]:
         """None where the reader failed. Each is stored as it comes, so stopping loses none."""
         identity = digest(self.reader.identity)
-        keys = [digest(identity, request.prompt, request.answers) for request in requests]
+        keys = [digest(identity, r.prompt, r.answers, *(x.key for x in r.images)) for r in requests]
         found = self.cache.get(set(keys))
         missing = {key: one for key, one in zip(keys, requests, strict=True) if key not in found}
         order = list(missing)

@@ -4,12 +4,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from lever_grpo.data.media import Medium
+
 
 @dataclass(frozen=True)
 class Request:
     prompt: str
     answers: tuple[str, ...]  # the distinct true answers, as they would continue the prompt
     guesses: tuple[str, ...] = ()  # likely continuations; they save time and change no result
+    images: tuple[Medium, ...] = ()
+    pieces: tuple[str, ...] = ()  # with images: the prompt's text before, between and after them
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+name: openai/clip-vit-base-patch32

@@ -1,0 +1,1 @@
+name: facebook/dinov2-small

@@ -1,0 +1,1 @@
+name: facebook/sam2.1-hiera-tiny

@@ -1,0 +1,31 @@
+# @package _global_
+# A box, points and negative points for SAM2. SFT, then GRPO, on small images.
+defaults:
+  - override /task: language
+  - override /reward: functions
+  - override /model: smolvlm2_256m
+  - override /lr: linear
+
+data:
+  kind: negative_points
+reward:
+  functions: [iou, negatives, valid]
+  weights: [1.0, 0.3, 0.1]
+  correct_at: 0.5
+  timeout: 1800.0
+media:
+  size: 256
+  cache_gb: 1.5
+segmenter:
+  size: 512
+sampling:
+  temperature: 0.7
+  max_new_tokens: 96
+sft:
+  max_steps: 120
+  lr: 1.0e-3
+  prompts_per_step: 4
+  eval_every: 200
+grpo:
+  max_steps: 10
+  group_size: 4

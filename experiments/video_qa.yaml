@@ -1,0 +1,26 @@
+# @package _global_
+# Which actions does a clip show? SFT, then GRPO, on small frames.
+defaults:
+  - override /task: language
+  - override /reward: functions
+  - override /model: smolvlm2_256m
+  - override /lr: linear
+
+data:
+  kind: video_qa
+reward:
+  functions: [menu_accuracy, answer_format]
+  weights: [0.7, 0.3]
+media:
+  size: 192
+sampling:
+  max_new_tokens: 28
+sft:
+  max_steps: 40
+  lr: 1.0e-3
+  prompts_per_step: 4
+grpo:
+  max_steps: 20
+  lr: 2.0e-4
+  group_size: 4
+  eval_every: 10

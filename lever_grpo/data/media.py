@@ -1,0 +1,45 @@
+"""The images or the clip that a row names."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lever_grpo.data.clips import Clip, clip_of
+from lever_grpo.data.pictures import Picture, picture_of
+from lever_grpo.data.records import column_key
+
+Medium = Picture | Clip
+COLUMNS = ("image", "images", "video", "videos")
+MAX_IMAGES = 256  # in one row
+
+
+def media_of(fields: Mapping[str, Any], folder: Path) -> tuple[Medium, ...]:
+    """Raises ValueError, with the cause. The files are found here, and decoded later."""
+    named = {column_key(name): value for name, value in fields.items()}
+    image, images, video, videos = (_listed(named.get(name)) for name in COLUMNS)
+    # `video` as a list is one clip's frames, unless it holds a single file.
+    clips = videos or ([video[0] if len(video) == 1 else video] if video else [])
+    images = images or image
+    if len(clips) > 1 or (clips and images):
+        raise ValueError("a row can hold images or one video, and this has more")
+    if len(images) > MAX_IMAGES:
+        raise ValueError(f"it has {len(images)} images, and the limit is {MAX_IMAGES}")
+    pictures = [picture_of(one, folder) for one in images]
+    return (*pictures, *(clip_of(one, folder, named.get("fps")) for one in clips))
+
+
+def paths_of(media: tuple[Medium, ...]) -> dict[str, Any]:
+    """As the columns that would name them."""
+    match media:
+        case (Clip(source=Path() as path),):
+            return {"video": str(path)}
+        case (Clip(source=tuple() as frames),):
+            return {"video": [str(one.path) for one in frames]}
+    paths = [str(one.path) for one in media if isinstance(one, Picture)]
+    return {"images": paths} if paths else {}
+
+
+def _listed(value: Any) -> list[Any]:
+    if value is None or (isinstance(value, str) and not value.strip()):
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]

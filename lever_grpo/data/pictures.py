@@ -1,0 +1,129 @@
+"""An image file. It is decoded only when its pixels are needed."""
+
+import atexit
+import hashlib
+import io
+import shutil
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+MAX_PIXELS = 80_000_000
+_HASHED_BYTES = 2**19  # from each end of a file
+
+
+@dataclass(frozen=True)
+class Picture:
+    path: Path
+    key: str  # follows from the content, so it survives a move
+    negative: bool = False  # other pixels of the same size, to see whether a model looks at them
+
+    kind: ClassVar = "image"
+
+    def load(self) -> Image.Image:
+        """Upright and in RGB. Raises ValueError, with the cause."""
+        image = _as_rgb(decode(self.path))
+        return ImageOps.invert(image) if self.negative else image
+
+    def size(self) -> tuple[int, int]:
+        """Upright, from its header."""
+        with _opened(self.path) as image:
+            sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            return (image.height, image.width) if sideways else image.size
+
+    def open(self) -> Image.Image:
+        return Image.open(io.BytesIO(self.path.read_bytes()), formats=_formats())
+
+
+def picture_of(value: Any, folder: Path = Path()) -> Picture:
+    """From a path, a Pillow image, or the bytes that Parquet files and data sets embed."""
+    if isinstance(value, dict):
+        value = value.get("bytes") or value.get("path")
+    if isinstance(value, Image.Image):
+        _as_rgb(ImageOps.exif_transpose(value)).save(buffer := io.BytesIO(), "png")
+        value = buffer.getvalue()
+    path = _set_aside(value) if isinstance(value, bytes) else path_of(value, folder)
+    return Picture(path, file_key(path))
+
+
+def path_of(value: Any, folder: Path) -> Path:
+    if not isinstance(value, str | Path) or not str(value).strip():
+        raise ValueError(f"expected a file's path, and found {str(value)[:40]!r}")
+    name = str(value).strip().removeprefix("file://")
+    if "://" in name:
+        raise ValueError(f"{name[:80]} is an address, and only local files are read")
+    path = folder / Path(name).expanduser()
+    from_windows = folder / name.replace("\\", "/")
+    return (from_windows if "\\" in name and not path.exists() else path).absolute()
+
+
+def file_key(path: Path) -> str:
+    try:
+        if not path.is_file():
+            raise ValueError(f"there is no file {path}")
+        with path.open("rb") as file:
+            size, start = path.stat().st_size, file.read(_HASHED_BYTES)
+            file.seek(max(size - _HASHED_BYTES, len(start)))
+            content = b"%d %b%b" % (size, start, file.read())
+    except OSError as error:
+        raise ValueError(f"can't read {path} ({error.strerror})") from None
+    if not size:
+        raise ValueError(f"{path} is empty")
+    return hashlib.sha256(content).hexdigest()[:24]
+
+
+def decode(path: Path) -> Image.Image:
+    """Upright, in the file's own mode."""
+    with _opened(path) as image:
+        return ImageOps.exif_transpose(image)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our limit is lower
+    try:
+        with Image.open(path, formats=_formats()) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield image
+    except Image.DecompressionBombError:
+        raise ValueError(f"{path} has more than the limit of {MAX_PIXELS:,} pixels") from None
+    except (OSError, ValueError, SyntaxError, EOFError):
+        raise ValueError(f"{path} is damaged, cut off or not an image") from None
+
+
+@cache
+def _formats() -> list[str]:
+    Image.init()
+    return [name for name in Image.ID if name != "EPS"]  # which is a program, for Ghostscript
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # 16 bits, which `convert` would clip to white
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _set_aside(content: bytes) -> Path:
+    """On disk, so that memory does not grow with the data set."""
+    path = _scratch() / hashlib.sha256(content).hexdigest()[:24]
+    if not path.exists():
+        path.write_bytes(content)
+    return path
+
+
+@cache
+def _scratch() -> Path:
+    folder = tempfile.mkdtemp(prefix="lever-grpo-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)

@@ -1,0 +1,72 @@
+"""A frozen SAM2. It embeds an image once, and a mask then costs one pass of its small decoder."""
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lever_grpo import pretrained
+from lever_grpo.config.media import Segmenter
+from lever_grpo.data.memory import MemoryCache
+from lever_grpo.data.pictures import Picture
+from lever_grpo.errors import UserError
+from lever_grpo.tasks.negative_points.answers import Marks
+
+
+class _Embedded(NamedTuple):
+    levels: list[Tensor]
+    size: tuple[int, int]
+
+
+class Sam2:
+    def __init__(self, settings: Segmenter, cache_gb: float, device: torch.device) -> None:
+        self.settings = settings
+        self.device = device
+        self.cache = MemoryCache(
+            self._embed, lambda x: sum(one.nbytes for one in x.levels), cache_gb
+        )
+
+    @torch.no_grad()
+    def mask(self, picture: Picture, marks: Marks) -> np.ndarray:
+        """[height, width] of booleans."""
+        embedded, side = self.cache[picture], self.settings.size
+        prompts = {"input_boxes": side * torch.tensor([[marks.box]])}
+        if points := marks.points + marks.negatives:
+            prompts["input_points"] = side * torch.tensor([[points]])
+            prompts["input_labels"] = (torch.arange(len(points)) < len(marks.points)).int()[
+                None, None
+            ]
+        logits = self._model(
+            image_embeddings=embedded.levels,
+            multimask_output=False,
+            **{name: value.to(self.device) for name, value in prompts.items()},
+        ).pred_masks[0]
+        return (F.interpolate(logits, embedded.size[::-1], mode="bilinear")[0, 0] > 0).cpu().numpy()
+
+    def _embed(self, picture: Picture) -> _Embedded:
+        image, side = picture.load(), self.settings.size
+        pixels = self._processor(image, size={"height": side, "width": side}, return_tensors="pt")
+        return _Embedded(
+            self._model.get_image_embeddings(pixels.pixel_values.to(self.device)), image.size
+        )
+
+    @cached_property
+    def _processor(self) -> Any:
+        return pretrained.load("Sam2ImageProcessor", self.settings.name)
+
+    @cached_property
+    def _model(self) -> Any:
+        name, side = self.settings.name, self.settings.size
+        with pretrained.quietly():  # the checkpoints are for video, and hold more than this needs
+            config = pretrained.load("Sam2Config", name)
+            config.prompt_encoder_config.image_size = side
+            config.vision_config.backbone_feature_sizes = [[side // n] * 2 for n in (4, 8, 16)]
+            model, report = pretrained.load(
+                "Sam2Model", name, config=config, dtype=torch.float32, output_loading_info=True
+            )
+        if report["missing_keys"]:
+            raise UserError(f"segmenter.name={name} is not a SAM2 model.")
+        return model.to(self.device).eval()

@@ -1,0 +1,99 @@
+"""A vision-language model as the reader. It runs on the language policy's paths."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import islice
+
+import torch
+
+from lever_grpo import pretrained
+from lever_grpo.config.language import Chat
+from lever_grpo.config.media import Images
+from lever_grpo.config.schema import LocalModel
+from lever_grpo.errors import UserError
+from lever_grpo.policies.language.chooser import Chooser, plain_decoding
+from lever_grpo.policies.language.head import Head
+from lever_grpo.policies.language.paths import Path, batches_for, choose_path
+from lever_grpo.policies.language.renderer import Rendered, Renderer
+from lever_grpo.policies.language.source import load_renderer, sees
+from lever_grpo.tasks.selection.readers.local import ReaderTokenizer
+from lever_grpo.tasks.selection.readers.protocol import Keep, Reading, Request, first_line
+
+_PROMPTS_AT_ONCE = 32
+_NO_CHAT = Chat(
+    system=None, wrap_text=False, prerendered=False, arguments={}, max_prompt_tokens=None
+)
+
+
+def reader_renderer(settings: LocalModel, images: Images) -> Renderer:
+    name, trust = settings.name, settings.trust_remote_code
+    described = pretrained.load("AutoConfig", name, trust_remote_code=trust)
+    if not sees(described, wanted=True):
+        raise UserError(
+            f"The rows have images, and {name} reads text alone. Try model=smolvlm2_256m."
+        )
+    return load_renderer(name, name, described, _NO_CHAT, images, trust)
+
+
+class VisionReader:
+    def __init__(
+        self,
+        settings: LocalModel,
+        renderer: Renderer,
+        tokens: ReaderTokenizer,
+        max_new_tokens: int,
+        device: torch.device,
+    ) -> None:
+        self.settings = settings
+        self.renderer = renderer
+        self.tokens = tokens
+        self.decoding = plain_decoding(0, max_new_tokens, stop="\n")
+        self.device = device
+        self.dtype = pretrained.choose_dtype(settings.dtype, device)
+
+    @cached_property
+    def identity(self) -> Mapping[str, object]:
+        return {
+            "model": pretrained.identity(self.settings.name),
+            "dtype": str(self.dtype),
+            "max_new_tokens": self.decoding.max_new_tokens,
+            "size": self.renderer.processor and self.renderer.processor.settings.size,
+        }
+
+    def read(self, requests: Sequence[Request], keep: Keep) -> None:
+        """Sorted, so that prompts with a common beginning are neighbours."""
+        order = sorted(range(len(requests)), key=lambda i: [x.key for x in requests[i].images])
+        prompts = [
+            self.renderer.render_plainly(requests[i].pieces, requests[i].images) for i in order
+        ]
+        for batch in batches_for(self._path, prompts, _PROMPTS_AT_ONCE):
+            readings = self._read(prompts[batch], [requests[i] for i in order[batch]])
+            keep(dict(zip(order[batch], readings, strict=True)))
+
+    @torch.no_grad()
+    def _read(self, prompts: list[Rendered], requests: list[Request]) -> list[Reading]:
+        answers = [self.tokens.job(request).answers for request in requests]
+        chooser = Chooser(self.decoding, self.renderer, len(prompts), None, self.device)
+        scores = self._path.generate(prompts, 1, chooser, answers)
+        assert scores is not None
+        pieces = scores.log_probs.cpu().split([len(one) for own in answers for one in own])
+        chances = (float(piece.sum().exp()) for piece in pieces)
+        return [
+            Reading(
+                first_line(self.renderer.text(sample.actions)),
+                min(sum(islice(chances, len(own))), 1.0),
+            )
+            for sample, own in zip(chooser.samples(), answers, strict=True)
+        ]
+
+    @cached_property
+    def _path(self) -> Path:
+        model = pretrained.load(
+            "AutoModelForImageTextToText",
+            self.settings.name,
+            dtype=self.dtype,
+            trust_remote_code=self.settings.trust_remote_code,
+        )
+        model = model.to(self.device).eval().requires_grad_(False)
+        head = Head(model, temperature=1.0, trains_entropy=False)
+        return choose_path(model, head, self.renderer, "shared", self.dtype == torch.float32)

@@ -1,0 +1,59 @@
+"""Drawn clips that show one or two of four actions. The wording is model-written."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+from PIL import Image
+
+from lever_grpo.tasks.drawing import COLOURS, SIDE, Rows, around, draw_shape, ground
+
+_ACTIONS = [  # its name, its thing, and which way that moves
+    ("red rolls", "red", "circle", (1, 0)),
+    ("blue rises", "blue", "square", (0, -1)),
+    ("green falls", "green", "triangle", (0, 1)),
+    ("yellow returns", "yellow", "circle", (-1, 0)),
+]
+_ITEMS = [f"({number}) {name}" for number, (name, *_) in enumerate(_ACTIONS, 1)]
+# The question comes first, so that the prompts of a step share it.
+_QUESTION = f"Which of these does the clip show? {' '.join(_ITEMS)}\n<video>"
+_FPS, _FRAMES = 2, 16
+SIZES = {"train": 120, "val": 32, "test": 64}
+
+
+def draw(folder: Path, rng: np.random.Generator) -> Rows:
+    return {
+        split: [_clip(folder / f"{split}{number}.mp4", rng) for number in range(size)]
+        for split, size in SIZES.items()
+    }
+
+
+def _clip(path: Path, rng: np.random.Generator) -> dict[str, Any]:
+    shown = rng.permutation(len(_ACTIONS))[: rng.choice([1, 2, 2])].tolist()
+    length, backdrop, frames = _FRAMES // len(shown), ground(rng), []
+    for _, colour, shape, way in (_ACTIONS[action] for action in shown):
+        middle, radius = rng.uniform(0.4, 0.6, size=2), rng.uniform(0.13, 0.22)
+        for moved in np.linspace(-0.2, 0.2, length):
+            frames.append(backdrop.copy())
+            x, y = middle + moved * np.array(way)
+            draw_shape(frames[-1], shape, around(x, y, radius), COLOURS[colour])
+    write_clip(path, frames, _FPS)
+    answer = " ".join(_ITEMS[action] for action in shown)
+    return {
+        "video": path.name,
+        "conversations": [
+            {"from": "human", "value": _QUESTION},
+            {"from": "gpt", "value": f"<answer>{answer}</answer>"},
+        ],
+    }
+
+
+def write_clip(path: Path, frames: Iterable[Image.Image], fps: int) -> None:
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("mpeg4", fps, options={"threads": "1"})
+        stream.width = stream.height = SIDE
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_image(frame)))
+        container.mux(stream.encode())

@@ -1,0 +1,173 @@
+"""Tiny vision models of the real classes, with their real processors, and media for them."""
+
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+
+from lever_grpo.data.conversations import chat_row
+from lever_grpo.data.media import media_of
+from lever_grpo.policies.language.policy import Prompt
+from tests.support.models import SMALL, byte_tokenizer
+
+REAL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+TEXT = SMALL | {
+    "num_key_value_heads": 2,
+    "initializer_range": 0.2,
+    "eos_token_id": 1,
+    "bos_token_id": 0,
+}
+QWEN_TOKENS = (
+    *("<|endoftext|>", "<|im_end|>", "<|im_start|>"),
+    *("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"),
+)
+
+
+def template(opening, closing, image, video):
+    return (
+        f"{{% for m in messages %}}{opening}{{{{ m.role }}}}:{{% for part in m.content %}}"
+        f"{{% if part.type == 'image' %}}{image}{{% elif part.type == 'video' %}}{video}"
+        f"{{% else %}}{{{{ part.text }}}}{{% endif %}}{{% endfor %}}{closing}{{% endfor %}}"
+        f"{{% if add_generation_prompt %}}{opening}assistant:{{% endif %}}"
+    )
+
+
+def _tokenizer(special):
+    tokenizer = byte_tokenizer(special)
+    tokenizer.add_special_tokens({"additional_special_tokens": list(special[2:])})
+    tokenizer.pad_token = special[0]
+    return tokenizer
+
+
+def _save(folder, config, processor):
+    torch.manual_seed(0)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return folder
+
+
+def save_qwen_vl(folder):
+    tokenizer, size = _tokenizer(QWEN_TOKENS), {"shortest_edge": 28**2, "longest_edge": 168**2}
+    frames = [f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video")]
+    processor = transformers.Qwen2_5_VLProcessor(
+        transformers.Qwen2VLImageProcessor(size=size),
+        tokenizer,
+        transformers.Qwen2VLVideoProcessor(size=size),
+        chat_template=template("<|im_start|>", "<|im_end|>", *frames),
+    )
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+    tower = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    tower |= {"out_hidden_size": 32, "window_size": 56, "fullatt_block_indexes": [1]}
+    config = transformers.Qwen2_5_VLConfig(
+        text_config=TEXT | {"vocab_size": len(tokenizer), "rope_parameters": rope},
+        vision_config=tower | {"initializer_range": 0.2, "tokens_per_second": 2},
+        vision_start_token_id=3,
+        vision_end_token_id=4,
+        image_token_id=5,
+        video_token_id=6,
+    )
+    return _save(folder, config, processor)
+
+
+def save_smol_vlm(folder):
+    special = (
+        "<|im_start|>",
+        "<end_of_utterance>",
+        "<image>",
+        "<fake_token_around_image>",
+        "<global-img>",
+    )
+    tokenizer, sizes = (
+        _tokenizer(special),
+        {"max_image_size": {"longest_edge": 32}, "size": {"longest_edge": 64}},
+    )
+    processor = transformers.SmolVLMProcessor(
+        transformers.SmolVLMImageProcessor(**sizes),
+        tokenizer,
+        transformers.SmolVLMVideoProcessor(**sizes),
+        image_seq_len=4,
+        chat_template=template("<|im_start|>", "<end_of_utterance>", "<image>", ""),
+    )
+    config = transformers.SmolVLMConfig(
+        text_config=TEXT | {"model_type": "llama", "vocab_size": len(tokenizer), "pad_token_id": 0},
+        vision_config=SMALL | {"image_size": 32, "patch_size": 8, "initializer_range": 0.2},
+        image_token_id=2,
+        pad_token_id=0,
+    )
+    return _save(folder, config, processor)
+
+
+def save_llava(folder):
+    """A family that the fast path does not know."""
+    tokenizer = _tokenizer(("<s>", "</s>", "<image>"))
+    processor = transformers.LlavaProcessor(
+        _clip_processor(),
+        tokenizer,
+        patch_size=16,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template=template("<s>", "</s>", "<image>", ""),
+    )
+    config = transformers.LlavaConfig(
+        text_config=TEXT | {"model_type": "llama", "vocab_size": len(tokenizer)},
+        vision_config=SMALL
+        | {"model_type": "clip_vision_model", "image_size": 32, "patch_size": 16},
+        image_token_index=2,
+    )
+    return _save(folder, config, processor)
+
+
+def save_clip(folder):
+    tokenizer = _tokenizer(("<s>", "</s>"))
+    text = SMALL | {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 1}
+    torch.manual_seed(0)
+    config = transformers.CLIPConfig(
+        text_config=text, vision_config=SMALL | {"image_size": 32, "patch_size": 16}
+    )
+    for part in (transformers.CLIPModel(config), tokenizer, _clip_processor()):
+        part.save_pretrained(folder)
+    return folder
+
+
+def _clip_processor():
+    return transformers.CLIPImageProcessor(
+        size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32}
+    )
+
+
+def noise(seed, size=(56, 56)):
+    coarse = np.random.default_rng(seed).integers(256, size=(4, 4, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize(size, Image.Resampling.NEAREST)
+
+
+def write_image(path, seed=0, size=(56, 56)):
+    noise(seed, size).save(path)
+    return str(path)
+
+
+def write_video(path, frames, seconds=None, rotation=0, keyframes=10):
+    """`seconds` says when each frame is shown. The default is 10 a second."""
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(
+            "libx264", 10, options={"g": str(keyframes), "sc_threshold": "0", "crf": "10"}
+        )
+        stream.width, stream.height = frames[0].size
+        stream.codec_context.time_base = Fraction(1, 10)
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for number, image in enumerate(frames):
+            frame = av.VideoFrame.from_image(image)
+            frame.pts = round(10 * seconds[number]) if seconds else number
+            frame.time_base = Fraction(1, 10)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return str(path)
+
+
+def prompt_of(policy, text="get it", **columns):
+    row = chat_row([{"role": "user", "content": text}], media=media_of(columns, Path()))
+    return Prompt(id=0, **vars(policy.renderer.render(row.prompt, row.media)))
