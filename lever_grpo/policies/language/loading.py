@@ -90,7 +90,8 @@ def _targets_in(parts: Collection[str], model: Any, targets: list[str] | str) ->
     chosen = [
         name for name, one in model.named_modules() if part_of(name) in parts and adapts(name, one)
     ]
-    return "|".join(sorted({re.sub(r"\.\d+\b", r".\\d+", name) for name in chosen}))
+    patterns = {re.sub(r"(layers|blocks)\.\d+", r"\1.\\d+", name) for name in chosen}
+    return "|".join(sorted(patterns))
 
 
 def _with_new_adapter(model: Any, lora: Lora, seed: int, parts: Collection[str] | None) -> Any:

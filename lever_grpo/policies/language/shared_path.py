@@ -29,11 +29,11 @@ class Layout(Protocol):
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
     layout: Layout | None = options.pop("layout", None)
     if layout is None:  # so the model still works for anyone who calls it as usual
-        return _SDPA(module, query, key, value, mask, **options)
+        return _SDPA(module, query, key, value, attention_mask, **options)
     q, k, v = (states[0].transpose(0, 1) for states in (query, key, value))
     return layout.attend(module.layer_idx, q, k, v, options.get("scaling"))[None], None
 
