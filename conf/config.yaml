@@ -69,6 +69,23 @@ checkpoint:
   metric: reward # the validation metric that picks each stage's weights
   every_seconds: 60
 
+doctor:
+  enabled: true
+  on_fault: stop # or warn, which reports a fault and goes on
+  window: 48 # groups: the checks read the fewest latest steps that hold this many
+  probe_every: 100 # steps between the checks that run the model again
+  live_warn: 0.2 # the share of live groups below which it warns
+  live_stop: 0.02 # and below which it stops on stored groups
+  solved: 0.8 # ties are no fault if this share of them sits at the top
+  poor: 0.5 # below this share of correct samples, short or unvarying answers are a fault
+  unscored_stop: 0.5 # the share of groups without scores above which it stops
+  non_finite_stop: 3 # steps in a row
+  logprob_gap: null # between sampler and scorer, per action; null fits the precision
+  truncated: 0.5 # the share of samples cut off above which it warns
+  clipped: 0.5 # likewise, of ratios
+  max_kl: 10.0 # per action
+  kl_gradient: 1.0 # the KL term's gradient norm over the reward's
+
 hydra:
   hydra_logging: # Hydra's own lines, without every library's
     root:

@@ -38,6 +38,8 @@ def run(job: Job) -> None:
 
     device = launch(config.trainer)
     task = ranks.on_all(lambda: reader_task(config, device))
+    if task.leaks:
+        console.warn(f"Dropped {len(task.leaks)} training rows that are also held out.")
     groups = task.collect()
     ranks.on_first(lambda: task.write(groups, output))
     ranks.on_first(lambda: write_matrix(embeddings, task.bank.vectors))

@@ -31,6 +31,11 @@ def warn(message: str) -> None:
         _console.print(f"Warning: {message}", style="yellow")
 
 
+def alert(message: str, grave: bool) -> None:
+    if is_first_rank():
+        _console.print(f"\n{message}\n", style="bold red" if grave else "yellow")
+
+
 @contextmanager
 def progress(title: str, total: int, quiet_below: int = 1) -> Iterator[Callable[..., None]]:
     """Yield `advance(count, note="")`. A bar opened inside another is removed when it ends."""

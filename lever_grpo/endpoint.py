@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from lever_grpo import console
 from lever_grpo.config.schema import Server
-from lever_grpo.errors import UserError
+from lever_grpo.errors import Unscorable, UserError
 from lever_grpo.extras import require
 
 Item = TypeVar("Item")
@@ -55,7 +55,7 @@ class Endpoint:
         refused = getattr(error, "status_code", None) in (401, 403, 404)
         # Time-outs end last, so a healthy server can give as many in a row as there are workers.
         if refused or self._failures_in_a_row >= max(3 * self.settings.concurrency, 16):
-            raise UserError(
+            raise (UserError if refused else Unscorable)(
                 f"The {self.role} at {self.settings.base_url} keeps failing: "
                 f"{self._describe(error)} What it has answered so far is cached."
             ) from None

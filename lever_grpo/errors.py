@@ -7,3 +7,11 @@ class UserError(Exception):
 
 class Terminated(BaseException):
     """The run was told to end, by SIGTERM."""
+
+
+class Unscorable(UserError):
+    """Rewards can't be had: a server is down, say. In training, the doctor stops the run."""
+
+
+class Stopped(Exception):
+    """The doctor found a fault that the run can't recover from. The message is its code."""

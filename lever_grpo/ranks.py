@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from lever_grpo.errors import UserError
+from lever_grpo.errors import Unscorable, UserError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -28,16 +28,20 @@ def gather(work: Callable[[], Result]) -> list[Result]:
     except Exception as caught:
         result, error = None, caught
     # Sent as text, since an exception need not survive pickling.
-    report = None if error is None else (isinstance(error, UserError), str(error) or repr(error))
+    report = None if error is None else (_sent_as(error), str(error) or repr(error))
     replies: list[Any] = [None] * count()
     dist.all_gather_object(replies, (result, report))
     if error is not None:
         raise error
     for rank, (_, report) in enumerate(replies):
         if report is not None:
-            by_user, message = report
-            raise UserError(message) if by_user else RuntimeError(f"rank {rank} failed: {message}")
+            kind, message = report
+            raise kind(message) if kind else RuntimeError(f"rank {rank} failed: {message}")
     return [result for result, _ in replies]
+
+
+def _sent_as(error: Exception) -> type[Exception] | None:
+    return next((kind for kind in (Unscorable, UserError) if isinstance(error, kind)), None)
 
 
 def split(work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]) -> list[Result]:

@@ -2,13 +2,12 @@
 
 from lever_grpo.commands.command_line import main
 from lever_grpo.commands.job import Job
-from lever_grpo.commands.resume import resumed_config
+from lever_grpo.commands.resume import training_config
 from lever_grpo.runs.folder import RunFolder
 
 
 def run(job: Job) -> None:
-    earlier = job.values.get("resume")
-    config = resumed_config(job, RunFolder(str(earlier))) if earlier else job.config()
+    config = training_config(job)
 
     from lever_grpo.commands.training import Training  # torch loads once the settings hold
 

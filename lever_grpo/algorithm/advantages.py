@@ -14,6 +14,8 @@ from torch import Tensor
 Estimator = Callable[[Tensor], Tensor]
 Rewards = Tensor | Sequence[float | None]
 
+_ROUNDING = 1e-6
+
 
 def zscore(rewards: Tensor, std_floor: float = 0.1) -> Tensor:
     return centered(rewards) / rewards.std().clamp(min=std_floor)
@@ -60,9 +62,9 @@ def advantages(
 
 def is_live(rewards: Rewards) -> bool:
     """Whether a group's scored rewards differ by more than rounding."""
-    values = as_rewards(rewards)
-    values = values[~values.isnan()]
-    return len(values) > 1 and bool(values.max() - values.min() > _tolerance(values))
+    listed = rewards.tolist() if isinstance(rewards, Tensor) else rewards
+    values = [value for value in listed if value is not None and not math.isnan(value)]
+    return len(values) > 1 and max(values) - min(values) > _ROUNDING * max(1, *map(abs, values))
 
 
 def as_rewards(rewards: Rewards) -> Tensor:
@@ -72,4 +74,4 @@ def as_rewards(rewards: Rewards) -> Tensor:
 
 
 def _tolerance(rewards: Tensor) -> Tensor:
-    return 1e-6 * rewards.abs().max().clamp(min=1)
+    return _ROUNDING * rewards.abs().max().clamp(min=1)

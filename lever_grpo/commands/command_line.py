@@ -20,11 +20,12 @@ from lever_grpo.commands.job import OF_THIS_MACHINE, Job
 from lever_grpo.config.files import CONF, register
 from lever_grpo.config.keys import unknown_key
 from lever_grpo.config.paths import with_absolute_paths
-from lever_grpo.errors import Terminated, UserError
+from lever_grpo.errors import Stopped, Terminated, UserError
 from lever_grpo.runs.folder import stored_settings
 
 _COMMAND_KEYS = ("run", "input", "output")
 _AS_STORED = "as_stored"
+_STOPPED = 3
 _MISTAKES = (UserError, HydraException, OmegaConfBaseException, OSError)
 
 
@@ -37,6 +38,10 @@ def main(config_name: str, run: Callable[[Job], None]) -> None:
     def start(composed: DictConfig) -> None:
         try:
             run(_job(composed))
+        except Stopped:
+            if HydraConfig.get().mode == RunMode.MULTIRUN:
+                raise  # Hydra runs the other jobs first
+            _exit_stopped()
         except _MISTAKES as error:
             if HydraConfig.get().mode == RunMode.MULTIRUN:
                 console.warn(f"This job failed: {_explain(error)}")
@@ -46,11 +51,17 @@ def main(config_name: str, run: Callable[[Job], None]) -> None:
     try:
         _compose_as_stored()
         start()
+    except Stopped:
+        _exit_stopped()
     except _MISTAKES as error:
         _exit_with(error)
     except (KeyboardInterrupt, Terminated) as stop:
         console.say("Interrupted. The cache and the last checkpoint are kept.")
         sys.exit(143 if isinstance(stop, Terminated) else 130)
+
+
+def _exit_stopped() -> None:
+    sys.exit(_STOPPED if console.is_first_rank() else 0)
 
 
 def _exit_with(error: Exception) -> None:

@@ -10,7 +10,7 @@ from lever_grpo.errors import UserError
 from lever_grpo.runs.folder import RunFolder, plain
 
 _FREE = (
-    *("resume", "overwrite", "cache_dir", "logger", "trainer"),
+    *("resume", "overwrite", "cache_dir", "logger", "trainer", "doctor"),
     *("optimizer.micro_batch_size", "checkpoint.every_seconds"),
     *("reward.timeout", "execution.gradient_checkpointing", "sampling.batch_size"),
     "media.cache_gb",
@@ -24,7 +24,12 @@ _FREE = (
 )
 
 
-def resumed_config(job: Job, earlier: RunFolder) -> Config:
+def training_config(job: Job) -> Config:
+    earlier = job.values.get("resume")
+    return _resumed_config(job, RunFolder(str(earlier))) if earlier else job.config()
+
+
+def _resumed_config(job: Job, earlier: RunFolder) -> Config:
     record = earlier.record()
     stored = with_defaults(record["config"]) | {"overwrite": False}
     before, config = parse(stored), job.config(stored)

@@ -1,25 +1,20 @@
-"""One training run, from its settings to its summary."""
+"""One training run, from its settings to its summary and its report."""
 
 import contextlib
-from typing import Any
 
 import torch
 
 from lever_grpo import console, ranks
-from lever_grpo.algorithm.advantages import ESTIMATORS
-from lever_grpo.config.functions import bind
+from lever_grpo.commands.assembly import assemble
 from lever_grpo.config.schema import Config
-from lever_grpo.errors import UserError
-from lever_grpo.policies.protocol import Policy
-from lever_grpo.recipes import recipe_for
+from lever_grpo.diagnostics.doctor import Doctor
+from lever_grpo.errors import Stopped, UserError
 from lever_grpo.runs.folder import RunFolder
 from lever_grpo.runs.journal import Journal
+from lever_grpo.runs.report.page import write_report
 from lever_grpo.runs.results import Results
 from lever_grpo.stages.devices import launch
-from lever_grpo.stages.grpo import GRPOModule
 from lever_grpo.stages.pipeline import Pipeline
-from lever_grpo.stages.plan import check_tasks
-from lever_grpo.tasks.protocol import Task
 
 
 class Training:
@@ -31,6 +26,7 @@ class Training:
         self.experiment = self.earlier.record()["experiment"] if self.earlier else experiment
         self.results = Results()
         self.journal: Journal | None = None
+        self.doctor: Doctor | None = None
 
     def run(self) -> None:
         device = launch(self.config.trainer)
@@ -38,6 +34,13 @@ class Training:
             ranks.on_first(lambda: self.folder.check_free(self.config.overwrite))
         try:
             self._train(device)
+        except Stopped:
+            ranks.on_all(lambda: self._end("stopped"))
+            console.say(
+                f"The doctor stopped the run. Its report is {self.folder.report}\n"
+                f"To go on regardless: resume={self.folder.path} doctor.on_fault=warn"
+            )
+            raise
         except BaseException as error:
             with contextlib.suppress(OSError):  # the first error is the one to show
                 self._end("failed", error=str(error) or type(error).__name__)
@@ -45,28 +48,20 @@ class Training:
         self._end("finished")
         if ranks.index() == 0:
             self.results.show()
-            console.say(f"The run is in {self.folder.path}")
+            console.say(f"The run is in {self.folder.path}. Open report.html there.")
 
     def _train(self, device: torch.device) -> None:
-        config, recipe = self.config, recipe_for(self.config)
-        arguments = config.advantage.arguments("scale", "limit")
-        estimator = bind("advantage", config.advantage.name, ESTIMATORS, arguments)
-        policy, task = ranks.on_all(lambda: self._build(device))
-        stages = [recipe.pretraining(config, policy, task)]
-        stages += [] if config.grpo.skipped else [GRPOModule(policy, task, config, estimator)]
+        config, parts = self.config, assemble(self.config, device)
+        task, self.doctor = parts.task, parts.doctor
+        if self.earlier and self.earlier.record()["data_fingerprint"] != task.fingerprint:
+            raise UserError(f"Can't resume {self.earlier.path}: its data has changed since.")
         # Only now, with all input read and checked, is anything in the folder replaced.
         run_id = ranks.on_first(lambda: self._claim(task.fingerprint))
         self.results = Results(task)
         self.journal = ranks.on_all(lambda: Journal(self.folder, config, run_id))
-        pipeline = Pipeline(config, policy, task, self.folder, self.journal, self.results)
-        pipeline.run([stage for stage in stages if stage is not None])
-
-    def _build(self, device: torch.device) -> tuple[Policy[Any], Task[Any]]:
-        policy, task = recipe_for(self.config).build(self.config, device)
-        check_tasks(task.train, self.config.tasks, self.config.grpo.prompts_per_step)
-        if self.earlier and self.earlier.record()["data_fingerprint"] != task.fingerprint:
-            raise UserError(f"Can't resume {self.earlier.path}: its data has changed since.")
-        return policy, task
+        Pipeline(
+            config, parts.policy, task, self.doctor, self.folder, self.journal, self.results
+        ).run(parts.stages)
 
     def _claim(self, fingerprint: str) -> str:
         if not self.in_place:
@@ -78,8 +73,10 @@ class Training:
 
     def _end(self, status: str, **more: str) -> None:
         summary = self.results.summary(status, self.config.seed) | more
+        summary |= self.doctor.summary() if self.doctor else {}
         # A failure before the run began must not disown the results that are there.
         if ranks.index() == 0 and (self.journal or not self.folder.has_results()):
             self.folder.write_summary(summary)
+            write_report(self.folder, self.config, self.experiment, summary, self.results)
         if self.journal:
             self.journal.close(summary)

@@ -13,7 +13,8 @@ from pydantic import (
 )
 
 from lever_grpo.config.media import Media, Segmenter
-from lever_grpo.config.schema import Config, Data, LocalModel, Sampling, Section, Server
+from lever_grpo.config.schema import Config, Data, LocalModel, Sampling, Server
+from lever_grpo.config.section import Section
 
 Text = Annotated[str, Field(min_length=1)]
 

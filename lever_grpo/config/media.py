@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from lever_grpo.config.schema import Section
+from lever_grpo.config.section import Section
 
 MAX_FRAMES = 1024  # that a model is shown of one clip
 

@@ -3,7 +3,6 @@
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
-    BaseModel,
     ConfigDict,
     Field,
     NonNegativeFloat,
@@ -13,23 +12,10 @@ from pydantic import (
     model_validator,
 )
 
-Share = Annotated[float, Field(ge=0, le=1)]
+from lever_grpo.config.doctor import DoctorSettings
+from lever_grpo.config.section import Section, Share
+
 Sources = str | Annotated[list[str], Field(min_length=1)]  # files, folders or data sets
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
-    )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _no_flags_for_numbers(cls, values: Any) -> Any:
-        for key, value in values.items() if isinstance(values, dict) else ():
-            field = cls.model_fields.get(key)
-            if isinstance(value, bool) and field and field.annotation is not bool:
-                raise ValueError(f"{key} can't be {str(value).lower()}")
-        return values
 
 
 class Named(Section):
@@ -246,6 +232,7 @@ class Config(Section):
     grpo: Grpo
     optimizer: Optimizer
     checkpoint: Checkpoint
+    doctor: DoctorSettings
     advantage: Advantage
     clip: Annotated[Clip | Off, Field(discriminator="name")]
     kl: Annotated[FixedKL | AdaptiveKL | NoKL, Field(discriminator="name")]
@@ -264,9 +251,17 @@ class Config(Section):
         *("data.target_column", "data.task_column"),
     )
 
+    @property
+    def weighs_stored_groups(self) -> bool:
+        """Whether a stage learns from the rewards of stored groups."""
+        return self.grpo.mode == "offline" and not self.grpo.skipped
+
     def idle_settings(self) -> dict[str, str]:
         """The keys and sections that can have no effect beside the other settings, and why."""
         idle = {"lr.floor": "lr=constant does not decay"} if self.lr.name == "constant" else {}
+        if not self.doctor.enabled:
+            own = [f"doctor.{key}" for key in DoctorSettings.model_fields if key != "enabled"]
+            idle |= dict.fromkeys(own, "doctor.enabled=false")
         return idle | ({"kl.beta": "kl=none has no KL term"} if self.kl.name == "none" else {})
 
     def skipped_settings(self) -> dict[str, str]:

@@ -14,7 +14,8 @@ from pydantic import (
 )
 
 from lever_grpo.config.media import ImageEncoder, Images
-from lever_grpo.config.schema import Config, Data, EndpointModel, LocalModel, Named, Section
+from lever_grpo.config.schema import Config, Data, EndpointModel, LocalModel, Named
+from lever_grpo.config.section import Section
 
 Method = Literal["helpful", "misleading", "sampled", "random", "nearest", "beam"]
 PoolKind = Literal["nearest", "nearest_text", "nearest_image", "random", "mixed"]
@@ -124,6 +125,10 @@ class SelectorConfig(Config):
                 "Use grpo.mode=offline grpo.online_steps=0"
             )
         return self
+
+    @property
+    def weighs_stored_groups(self) -> bool:
+        return super().weighs_stored_groups or self.rce.epochs > 0
 
     def idle_settings(self) -> dict[str, str]:
         idle = super().idle_settings()

@@ -45,6 +45,9 @@ class Clip:
         count = rng.integers(self.segments.fewest, self.segments.most, endpoint=True)
         return replace(self, per_segment=int(count))
 
+    def inverted(self) -> "Clip":
+        return replace(self, negative=not self.negative)
+
     def at_its_longest(self) -> "Clip":
         return replace(self, per_segment=self.segments.most) if self.segments else self
 

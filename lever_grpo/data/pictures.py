@@ -33,6 +33,9 @@ class Picture:
         image = _as_rgb(decode(self.path))
         return ImageOps.invert(image) if self.negative else image
 
+    def inverted(self) -> "Picture":
+        return Picture(self.path, f"{self.key}-", not self.negative)
+
     def size(self) -> tuple[int, int]:
         """Upright, from its header."""
         with _opened(self.path) as image:

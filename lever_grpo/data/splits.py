@@ -22,6 +22,7 @@ class Splits(Generic[R]):
     train: list[R]
     val: list[R]
     test: list[R]
+    leaks: Sequence[str] = ()  # where the training rows are that were also held out, and dropped
 
     @property
     def fingerprint(self) -> str:
@@ -42,18 +43,20 @@ def fingerprint(rows: Sequence[Row]) -> str:
 def make_splits(
     train: list[R], val: list[R] | None, test: list[R] | None, settings: Data
 ) -> Splits[R]:
-    train = _without([*(val or []), *(test or [])], shuffled(train, settings.seed))
+    train, leaks = _without([*(val or []), *(test or [])], shuffled(train, settings.seed))
     held_out = {}
     for name, rows, most in (("test", test, settings.max_test), ("val", val, settings.max_val)):
         if rows is None:
             rows = [row for own in _by_task(train) for row in _hold_out(own, name, most, settings)]
             taken = set(map(id, rows))
-            train = _without(rows, [row for row in train if id(row) not in taken])
+            train, twins = _without(rows, [row for row in train if id(row) not in taken])
+            leaks += twins
             console.say(f"No data.{name}: holding out {len(rows)} training rows, by data.seed.")
         held_out[name] = subset(rows, name, most, settings.seed)
     if not train:
         raise UserError(f"{settings.train}: no training rows are left beside the held-out ones.")
-    return Splits(subset(train, "train", settings.max_train, settings.seed), **held_out)
+    train = subset(train, "train", settings.max_train, settings.seed)
+    return Splits(train, held_out["val"], held_out["test"], leaks)
 
 
 def _hold_out(rows: list[R], name: str, most: int | None, settings: Data) -> list[R]:
@@ -91,11 +94,8 @@ def _by_task(rows: list[R]) -> list[list[R]]:
     return [[row for row in rows if row.task == task] for task in tasks] or [[]]
 
 
-def _without(held_out: list[R], train: list[R]) -> list[R]:
+def _without(held_out: list[R], train: list[R]) -> tuple[list[R], list[str]]:
+    """And where the dropped rows are."""
     keys = {row.key for row in held_out}
-    if leaked := [row for row in train if row.key in keys]:
-        console.warn(
-            f"Dropped {len(leaked)} training rows that also occur in validation or test data. "
-            f"One is {leaked[0].where}."
-        )
-    return [row for row in train if row.key not in keys]
+    dropped = [row.where for row in train if row.key in keys]
+    return [row for row in train if row.key not in keys], dropped

@@ -23,6 +23,7 @@ class Scores:
     mask: Tensor
     entropy: Tensor
     kl: Tensor | None  # None until a reference is taken
+    reference: Tensor | None = None  # its log-probs
 
 
 class Policy(nn.Module, ABC, Generic[E]):
@@ -30,6 +31,7 @@ class Policy(nn.Module, ABC, Generic[E]):
 
     max_actions: int
     sequence_ratio: Literal["sequence_mean", "sequence_sum"]
+    rounding = 0.005  # the mean gap between two passes' log-probs that its precision explains
 
     @abstractmethod
     def sample(self, examples: Sequence[E], count: int, seeds: Sequence[int]) -> list[list[Sample]]:
@@ -55,6 +57,13 @@ class Policy(nn.Module, ABC, Generic[E]):
     @abstractmethod
     def take_reference(self, weights: Mapping[str, Tensor] | None = None) -> None:
         """Freeze the present weights, or those given, as what `score` measures KL against."""
+
+    @abstractmethod
+    def drop_reference(self) -> None: ...
+
+    def trained_parts(self, examples: Sequence[E]) -> dict[str, list[Tensor]]:
+        """By name, the weights of each part that a gradient from these examples has to reach."""
+        return {"network": [weight for weight in self.parameters() if weight.requires_grad]}
 
     @abstractmethod
     def reference_weights(self) -> Weights | None: ...

@@ -10,6 +10,7 @@ from lever_grpo.runs.folder import Export
 if TYPE_CHECKING:
     import torch
 
+    from lever_grpo.diagnostics.doctor import OwnChecks
     from lever_grpo.policies.protocol import Policy
     from lever_grpo.stages.module import StageModule
     from lever_grpo.tasks.protocol import Task
@@ -21,6 +22,8 @@ class Trained(Protocol):
 
 class Recipe(Protocol):
     """A module of this package."""
+
+    CHECKS: "OwnChecks"
 
     def build(self, config: Any, device: "torch.device") -> "tuple[Policy[Any], Task[Any]]": ...
 

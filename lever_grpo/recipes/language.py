@@ -9,6 +9,9 @@ from lever_grpo import console, pretrained
 from lever_grpo.config.language import LanguageConfig
 from lever_grpo.data.conversations import ChatRow
 from lever_grpo.data.splits import Splits, changed_since, make_splits, subset
+from lever_grpo.diagnostics.checks.boundary import boundary_leak
+from lever_grpo.diagnostics.checks.template import template_mismatch
+from lever_grpo.diagnostics.doctor import OwnChecks
 from lever_grpo.errors import UserError
 from lever_grpo.policies.language.loading import load_model, locate
 from lever_grpo.policies.language.policy import LanguagePolicy
@@ -23,6 +26,8 @@ from lever_grpo.tasks.chat.rewards import Rewards
 from lever_grpo.tasks.chat.task import ChatTask
 from lever_grpo.tasks.chat.trained import TrainedChatModel
 from lever_grpo.tasks.protocol import Task
+
+CHECKS = OwnChecks(opening=[template_mismatch], of_samples=[boundary_leak])
 
 
 def build(config: LanguageConfig, device: torch.device) -> tuple[LanguagePolicy, ChatTask]:

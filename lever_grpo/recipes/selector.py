@@ -9,6 +9,7 @@ from lever_grpo.config.functions import bind
 from lever_grpo.config.selector import SelectorConfig
 from lever_grpo.data.splits import Splits
 from lever_grpo.data.tensors import read_matrix
+from lever_grpo.diagnostics.doctor import OwnChecks
 from lever_grpo.errors import UserError
 from lever_grpo.policies.protocol import Policy
 from lever_grpo.policies.selector import export as files
@@ -25,6 +26,8 @@ from lever_grpo.tasks.selection.rewards import REWARDS, Reward
 from lever_grpo.tasks.selection.sources import Sources
 from lever_grpo.tasks.selection.stored_task import StoredTask
 from lever_grpo.tasks.selection.trained import TrainedSelector
+
+CHECKS = OwnChecks()
 
 
 def build(config: SelectorConfig, device: torch.device) -> tuple[SelectorPolicy, Task[Query]]:

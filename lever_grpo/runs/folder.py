@@ -17,7 +17,7 @@ from lever_grpo.groups import Prediction
 
 FORMAT_VERSION = 1
 _RESULTS = ("metrics.jsonl", "predictions", "checkpoints", "export")
-_CONTENTS = (*_RESULTS, "summary.json", "config.yaml")
+_CONTENTS = (*_RESULTS, "summary.json", "config.yaml", "report.html")
 
 
 class RunFolder:
@@ -25,6 +25,7 @@ class RunFolder:
         self.path = Path(path).expanduser().resolve()
         self.metrics = self.path / "metrics.jsonl"
         self.export = self.path / "export"
+        self.report = self.path / "report.html"
 
     def has_results(self) -> bool:
         return any((self.path / name).exists() for name in _RESULTS)
@@ -73,6 +74,16 @@ class RunFolder:
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         files.write_json(self.path / "summary.json", {"format_version": FORMAT_VERSION, **summary})
+
+    def summary(self) -> dict[str, Any]:
+        """Empty if the run has not ended."""
+        path = self.path / "summary.json"
+        summary: dict[str, Any] = (
+            files.parse_json(files.read_text(path), path) if path.exists() else {}
+        )
+        if summary:
+            files.check_version(summary, FORMAT_VERSION, path)
+        return summary
 
     def write_predictions(self, entry: str, split: str, predictions: Sequence[Prediction]) -> None:
         rows = ({"format_version": FORMAT_VERSION, **asdict(one)} for one in predictions)

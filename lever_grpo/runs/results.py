@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from lever_grpo.groups import Prediction
-from lever_grpo.runs.statistics import estimate, paired_gain, scores_of
+from lever_grpo.runs.statistics import Estimate, estimate, paired_gain, scores_of
 from lever_grpo.tasks.protocol import Task
 
 _PACKAGES = ("lever-grpo", "torch", "transformers", "peft", "pytorch-lightning", "hydra-core")
@@ -32,6 +32,7 @@ class Results:
             "status": status,
             "eval": self._metrics(self.test),
             "val": self._metrics(self.val),
+            "findings": [],
             "stages": self.stages,
             "scored_by": self.task and self.task.scored_by,
             "seed": seed,
@@ -46,8 +47,32 @@ class Results:
         if self.task.headline:
             console.print(self._task_table(self.task.headline))
         count = len(next(iter(self.test.values())))
-        lines = [f"{count} test examples. Scores are {self.task.scored_by}.", *self._verdict()]
+        lines = [f"{count} test examples. Scores are {self.task.scored_by}.", *self.verdict()]
         console.print("\n".join(lines), soft_wrap=True)
+
+    def estimate(self, entry: str, score: str) -> Estimate:
+        found = estimate(list(scores_of(self.test[entry], score).values()))
+        share = Estimate(found.mean, max(found.low, 0), min(found.high, 1))
+        return share if score == "accuracy" else found
+
+    def gain(self, score: str) -> Estimate | None:
+        """Of GRPO on the test data, over where it started."""
+        if not self.stages.get("grpo", {}).get("kept_step") or "grpo" not in self.test:
+            return None
+        before = self.test.get("pretrain") or self.test["start"]
+        return paired_gain(scores_of(self.test["grpo"], score), scores_of(before, score))
+
+    def verdict(self) -> list[str]:
+        lines = [
+            f"Validation preferred the weights from before {stage['title']}, so those were kept."
+            for stage in self.stages.values()
+            if stage.get("kept_step") == 0
+        ]
+        for score in ("accuracy", "reward"):
+            if gain := self.gain(score):
+                reading = "more than noise" if gain.is_clear else "within noise"
+                lines.append(f"GRPO changed test {score} by {spelled(gain, score)}: {reading}.")
+        return lines
 
     def _metrics(self, entries: dict[str, list[Prediction]]) -> dict[str, dict[str, float]]:
         return {entry: self.task.summarise(rows) for entry, rows in entries.items() if self.task}
@@ -57,12 +82,12 @@ class Results:
         table = _table(
             "test accuracy", "95% interval", "test reward", *["val accuracy"] * bool(val)
         )
-        for entry, rows in self.test.items():
-            accuracy = estimate(list(scores_of(rows, "accuracy").values()))
+        for entry in self.test:
+            accuracy = self.estimate(entry, "accuracy")
             table.add_row(
                 self.titles.get(entry, entry),
                 f"{100 * accuracy.mean:.1f}",
-                f"{100 * max(accuracy.low, 0):.1f} to {100 * min(accuracy.high, 1):.1f}",
+                f"{100 * accuracy.low:.1f} to {100 * accuracy.high:.1f}",
                 f"{test[entry]['reward']:.3f}",
                 *([f"{100 * val[entry]['accuracy']:.1f}"] if val else []),
             )
@@ -76,23 +101,11 @@ class Results:
                 table.add_row(name, *(f"{metrics[name]:.3g}" for metrics in test.values()))
         return table
 
-    def _verdict(self) -> list[str]:
-        lines = [
-            f"Validation preferred the weights from before {stage['title']}, so those were kept."
-            for stage in self.stages.values()
-            if stage["kept_step"] == 0
-        ]
-        if self.stages.get("grpo", {}).get("kept_step"):
-            before = self.test.get("pretrain") or self.test["start"]
-            gain = paired_gain(
-                scores_of(self.test["grpo"], "accuracy"), scores_of(before, "accuracy")
-            )
-            reading = "within noise" if gain.low <= 0 <= gain.high else "more than noise"
-            lines.append(
-                f"GRPO changed test accuracy by {100 * gain.mean:+.1f} points (95% interval "
-                f"{100 * gain.low:+.1f} to {100 * gain.high:+.1f}, paired): {reading}."
-            )
-        return lines
+
+def spelled(gain: Estimate, score: str) -> str:
+    scale, digits, unit = (100, 1, " points") if score == "accuracy" else (1, 3, "")
+    mean, low, high = (f"{scale * one:+.{digits}f}" for one in (gain.mean, gain.low, gain.high))
+    return f"{mean}{unit} (95% interval {low} to {high}, paired)"
 
 
 def _table(*headers: str) -> Table:

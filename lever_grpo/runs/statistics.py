@@ -16,6 +16,11 @@ class Estimate:
     low: float  # a 95% interval
     high: float
 
+    @property
+    def is_clear(self) -> bool:
+        """Of a difference: whether it is more than noise."""
+        return self.low > 0 or self.high < 0
+
 
 def summarise(predictions: Sequence[Prediction]) -> dict[str, float]:
     """Each score's mean over the scored examples and, with several tasks, over each task's."""
@@ -50,7 +55,7 @@ def estimate(values: Sequence[float]) -> Estimate:
 
 def paired_gain(after: dict[int, float], before: dict[int, float]) -> Estimate:
     """The mean difference on the examples that both scored."""
-    return _student([after[i] - before[i] for i in after if i in before])
+    return _student([after[i] - before[i] for i in after if i in before] or [0.0])
 
 
 def _student(values: Sequence[float]) -> Estimate:

@@ -55,6 +55,11 @@ class Tracker:
 
     def finish(self, summary: Mapping[str, Any]) -> None:
         self.run.summary.update(flatten({key: summary[key] for key in ("status", "eval", "val")}))
+        columns = ["severity", "code", "when", "message"]
+        findings = [[one[column] for column in columns] for one in summary["findings"]]
+        self.run.summary["findings"] = ", ".join(code for _, code, *_ in findings)
+        if findings:
+            self.logger.log_table("doctor/findings", columns=columns, data=findings)
         self.run.finish(exit_code=int(summary["status"] != "finished"))
 
 

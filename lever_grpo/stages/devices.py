@@ -64,6 +64,7 @@ def fit(trainer: Trainer, module: LightningModule) -> None:
         if trainer.interrupted:
             raise KeyboardInterrupt from None
         raise
+    module.to(trainer.strategy.root_device)  # Lightning leaves it on the CPU
 
 
 def _accelerator(settings: Devices) -> str:

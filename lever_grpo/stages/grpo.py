@@ -42,7 +42,8 @@ class GRPOModule(StageModule):
         super().__init__(policy, config)
         self.task = task
         self.settings = config.grpo
-        self.eval_every = config.grpo.eval_every
+        self.eval_every, self.peak_lr = config.grpo.eval_every, config.grpo.lr
+        self.max_steps = config.grpo.max_steps
         scale, limit = config.advantage.scale, config.advantage.limit
         self.advantages = partial(
             algorithm.advantages, estimator=estimator, scale=scale, limit=limit
@@ -66,8 +67,8 @@ class GRPOModule(StageModule):
             with self.timed("old_policy"):
                 lesson.old = self.old_policy.of(lesson.groups, self.rollouts.stored, batch.epoch)
             metrics["reward/expected"] = self.old_policy.expected_reward(groups)
-        updates = range(self.settings.updates_per_rollout)
-        return {"steps": [metrics | self._learn(lesson) for _ in updates]}
+        steps = [metrics | self._learn(lesson) for _ in range(self.settings.updates_per_rollout)]
+        return {"groups": sampled, "advantages": advantages, "steps": steps}
 
     def _lesson(self, groups: Sequence[Group], advantages: Sequence[Tensor]) -> Lesson:
         samples = [sample for group in groups for sample in group.samples]

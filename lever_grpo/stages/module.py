@@ -25,12 +25,14 @@ LossPart = Callable[[Scores, list[int]], tuple[Tensor, dict[str, Tensor]]]
 
 
 class StageModule(LightningModule):
-    """`training_step` returns {"steps": [...]}: the metrics of each optimiser step it made."""
+    """`training_step` returns its `groups`, their `advantages`, and the metrics of its `steps`."""
 
     stage: ClassVar[Stage]
     headline: ClassVar[Sequence[tuple[str, str]]]  # labels and metrics, for the progress bar
     title: str
     eval_every: int
+    peak_lr: float
+    max_steps: int | None
     plan: list[Batch]
     total_steps: int
 
@@ -60,24 +62,23 @@ class StageModule(LightningModule):
     def snapshot(self) -> dict[str, Any]:
         return {
             "weights": self.policy.weights(),
-            "optimizer": self.trainer.optimizers[0].state_dict(),
+            "optimizer": self._optimizer.state_dict(),
             "cursor": self.cursor,
             "steps_done": self.steps_done,
         }
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         decay = self.config.optimizer.weight_decay
-        optimizer = torch.optim.AdamW(self._trained(), weight_decay=decay, fused=True)
+        self._optimizer = torch.optim.AdamW(self._trained(), weight_decay=decay, fused=True)
         if self._optimizer_state is not None:
-            optimizer.load_state_dict(self._optimizer_state)
-        return optimizer
+            self._optimizer.load_state_dict(self._optimizer_state)
+        return self._optimizer
 
     def train_dataloader(self) -> DataLoader[int]:
         remaining: Any = range(self.cursor, len(self.plan))
         return DataLoader(remaining, batch_size=None)
 
     def on_train_batch_start(self, batch: int, batch_idx: int) -> None:
-        self.cursor = batch + 1
         self._seconds.clear()
         self._step_began = time.perf_counter()
 

@@ -4,12 +4,15 @@ A resumed run goes the same way. Each stage picks up its own checkpoint and runs
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from lever_grpo import console, ranks
 from lever_grpo.config.schema import Config
+from lever_grpo.diagnostics.doctor import Doctor
+from lever_grpo.diagnostics.evidence import Validation
+from lever_grpo.errors import Stopped
 from lever_grpo.groups import Prediction
 from lever_grpo.policies.protocol import Policy
 from lever_grpo.runs import checkpoints
@@ -23,70 +26,97 @@ from lever_grpo.stages.validation import Keeper, predict, score
 from lever_grpo.tasks.protocol import Predictor, Task
 
 
+@dataclass
 class Pipeline:
-    def __init__(
-        self,
-        config: Config,
-        policy: Policy[Any],
-        task: Task[Any],
-        folder: RunFolder,
-        journal: Journal,
-        results: Results,
-    ) -> None:
-        self.config = config
-        self.policy = policy
-        self.task = task
-        self.folder = folder
-        self.journal = journal
-        self.results = results
-        self.steps = 0  # of the stages that have ended
+    config: Config
+    policy: Policy[Any]
+    task: Task[Any]
+    doctor: Doctor
+    folder: RunFolder
+    journal: Journal
+    results: Results
+    steps: int = 0  # of the stages that have ended
 
     def run(self, stages: Sequence[StageModule]) -> None:
         self.task.remember_in(self.folder.checkpoint("grpo").parent)
+        try:
+            with self.doctor.minding_the_rewards():
+                val = self._start()
+                for module in stages:
+                    kept = self._train(module, val)
+                    self.results.titles[module.stage] = f"after {module.title}"
+                    val = self._evaluate(
+                        module.stage, partial(self.task.evaluate, self.policy), kept
+                    )
+        except Stopped:
+            ranks.on_first(self._save_untrained)
+            raise
+        last: str = stages[-1].stage if stages else "start"
+        about = {"stage": last, "data_fingerprint": self.task.fingerprint}
+        ranks.on_first(lambda: self.folder.write_export(self.policy.export, self.config, about))
+
+    def _start(self) -> list[Prediction]:
+        """What is quick to check comes first. Gives the untrained policy's validation results."""
+        self.doctor.examine()
+        if self.task.brings_groups:
+            self.doctor.examine_stored()
         for entry, predictor in self.task.contenders("start", self.policy).items():
             val = self._evaluate(entry, predictor)
         score(self.task, val, self.config.checkpoint.metric)  # a wrong name should fail now
-        self._log_validation(0, self.task.summarise(val), val)
-        for module in stages:
-            kept = self._train(module, val)
-            self.results.titles[entry := module.stage] = f"after {module.title}"
-            val = self._evaluate(entry, partial(self.task.evaluate, self.policy), kept)
-        about = {"stage": entry, "data_fingerprint": self.task.fingerprint}
-        ranks.on_first(lambda: self.folder.write_export(self.policy.export, self.config, about))
+        self.journal.log_evaluation("val", 0, self.task.summarise(val), val)
+        self.doctor.see_start(val)
+        if not self.task.brings_groups:
+            self.doctor.examine_stored()
+        return val
 
     def _train(self, module: StageModule, val: list[Prediction]) -> list[Prediction]:
         """Load the weights that validation prefers into the policy; give their results."""
-        keeper = Keeper(
-            self.policy, self.task, self.config.checkpoint.metric, val, self._log_validation
-        )
-        path = self.folder.checkpoint(module.stage)
-        saved = checkpoints.load(path)
+        report = partial(self._validated, module)
+        keeper = Keeper(self.policy, self.task, self.config.checkpoint.metric, val, report)
+        saved = checkpoints.load(self.folder.checkpoint(module.stage))
         module.prepare(saved)
         if saved is not None:
             keeper.restore(saved["best"])
-        if not module.finished:
-            self._fit(module, keeper, path)
-        # After the checkpoint, so that a run resumed with a later end equals an unbroken one.
-        keeper.validate(module.steps_done)
+            self.doctor.restore(saved.get("doctor"))
+        about = self.results.stages.setdefault(module.stage, {"title": module.title})
+        try:
+            if not module.finished:
+                self._fit(module, keeper)
+            # After the checkpoint, so that a run resumed with a later end equals an unbroken one.
+            keeper.validate(module.steps_done)
+        finally:
+            curve = [{"step": step, **metrics} for step, metrics in keeper.curve.items()]
+            about |= {"steps": module.steps_done, "validations": curve}
+        about |= {"kept_step": keeper.best.step, **keeper.change(keeper.best)}
         self.policy.load_weights(keeper.best.weights)
         self.steps += module.steps_done
-        self.results.stages[module.stage] = {
-            "title": module.title,
-            "steps": module.steps_done,
-            "kept_step": keeper.best.step,
-            **keeper.change(keeper.best),
-        }
         return keeper.best.predictions
 
-    def _fit(self, module: StageModule, keeper: Keeper, checkpoint: Path) -> None:
+    def _fit(self, module: StageModule, keeper: Keeper) -> None:
         ranks.on_first(lambda: self.folder.forget_predictions(module.stage))
         self.journal.rewind(self.steps + module.steps_done)
+        self.doctor.begin_stage(module.stage, module.steps_done, module.peak_lr)
+        checkpoint = self.folder.checkpoint(module.stage)
         with console.progress(module.title, module.total_steps) as advance:
             advance(module.steps_done)
-            supervisor = Supervisor(module, keeper, self.journal, checkpoint, self.steps, advance)
-            trainer = make_trainer(self.config.trainer, [supervisor])
-            fit(trainer, module)
-        module.to(trainer.strategy.root_device)  # `fit` leaves it on the CPU
+            supervisor = Supervisor(
+                module, keeper, self.doctor, self.journal, checkpoint, self.steps, advance
+            )
+            fit(make_trainer(self.config.trainer, [supervisor]), module)
+
+    def _validated(self, module: StageModule, keeper: Keeper) -> None:
+        latest, best = keeper.latest, keeper.best
+        metrics = keeper.curve[latest.step]
+        self.journal.log_evaluation("val", self.steps + latest.step, metrics, latest.predictions)
+        when = module.title, latest.step, module.total_steps
+        self.doctor.after_validation(
+            Validation(*when, latest.predictions, best.predictions, best.step, metrics)
+        )
+
+    def _save_untrained(self) -> None:
+        """A stop always leaves a checkpoint. A resumed run has no need of this one."""
+        if not any(self.folder.checkpoint(stage).exists() for stage in ("pretrain", "grpo")):
+            checkpoints.save(self.folder.checkpoint("start"), {"weights": self.policy.weights()})
 
     def _evaluate(
         self, entry: str, predictor: Predictor[Any], val: list[Prediction] | None = None
@@ -110,6 +140,3 @@ class Pipeline:
             predictions = make()
             ranks.on_first(lambda: self.folder.write_predictions(entry, split, predictions))
         return predictions
-
-    def _log_validation(self, step: int, metrics: dict[str, float], rows: list[Prediction]) -> None:
-        self.journal.log_evaluation("val", self.steps + step, metrics, rows)

@@ -34,6 +34,7 @@ class PretrainModule(StageModule):
         self.task = task
         self.settings = settings
         self.title, self.eval_every = settings.title, settings.eval_every
+        self.peak_lr, self.max_steps = settings.lr, settings.max_steps
 
     def prepare(self, saved: Mapping[str, Any] | None) -> None:
         super().prepare(saved)
@@ -74,4 +75,5 @@ class PretrainModule(StageModule):
             return loss, {"loss": loss, "loss/per_action": surprise / actions}
 
         metrics = group_metrics(groups) | {"epoch": batch.epoch, "temperature": tau, "kl": None}
-        return {"steps": [metrics | self.update(groups, loss_part, settings.lr)]}
+        metrics |= self.update(groups, loss_part, settings.lr)
+        return {"groups": groups, "advantages": [], "steps": [metrics]}

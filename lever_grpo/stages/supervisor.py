@@ -1,57 +1,73 @@
-"""What happens between a stage's steps: logging, validation and checkpoints."""
+"""What happens between a stage's steps: logging, validation, the doctor and checkpoints."""
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pytorch_lightning import Callback
 
 from lever_grpo import ranks
+from lever_grpo.diagnostics.doctor import Doctor
+from lever_grpo.diagnostics.evidence import Step
+from lever_grpo.errors import Stopped, Unscorable
 from lever_grpo.runs import checkpoints
 from lever_grpo.runs.journal import Journal
 from lever_grpo.stages.module import StageModule
 from lever_grpo.stages.validation import Keeper
 
 
+def steps_of(module: StageModule, outputs: dict[str, Any]) -> list[Step]:
+    """The optimiser steps of the batch that has just ended."""
+    first = module.steps_done - len(outputs["steps"]) + 1
+    shared = outputs["groups"], outputs["advantages"]
+    return [
+        Step(module.stage, module.title, number, number > first, *shared, metrics)
+        for number, metrics in enumerate(outputs["steps"], first)
+    ]
+
+
+@dataclass(eq=False)
 class Supervisor(Callback):
-    def __init__(
-        self,
-        module: StageModule,
-        keeper: Keeper,
-        journal: Journal,
-        checkpoint: Path,
-        steps_before: int,
-        advance: Callable[..., None],
-    ) -> None:
-        self.module = module
-        self.keeper = keeper
-        self.journal = journal
-        self.checkpoint = checkpoint
-        self.steps_before = steps_before
-        self.advance = advance
-        self._saved_at = time.monotonic()
+    module: StageModule
+    keeper: Keeper
+    doctor: Doctor
+    journal: Journal
+    checkpoint: Path
+    steps_before: int
+    advance: Callable[..., None]
+    _saved_at: float = field(default_factory=time.monotonic)
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
-        steps, done = outputs["steps"], self.module.steps_done
-        first = done - len(steps) + 1
-        for step, metrics in enumerate(steps, first):
-            line = {"stage_step": step, **metrics}
-            self.journal.log_step(self.module.stage, self.steps_before + step, line)
+        module.cursor += 1
+        steps = steps_of(module, outputs)
+        for step in steps:
+            line = {"stage_step": step.number, **step.metrics}
+            self.journal.log_step(step.stage, self.steps_before + step.number, line)
         self.advance(len(steps), self._note(steps[-1]))
-        if any(step % self.module.eval_every == 0 for step in range(first, done + 1)):
-            self.keeper.validate(done)
+        if any(step.number % module.eval_every == 0 for step in steps):
+            self.keeper.validate(module.steps_done)
+        for step in steps:
+            self.doctor.after_step(step, is_last=step.number == module.total_steps)
         ranks.on_first(self._save_if_due)
+
+    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        """Both come between two optimiser steps, and on every rank."""
+        if isinstance(exception, Stopped | Unscorable) and module.steps_done:
+            ranks.on_first(self._save)
 
     def _save_if_due(self) -> None:
         waited = time.monotonic() - self._saved_at
         ending = self.module.finished or self.module.trainer.received_sigterm
         if ending or waited >= self.module.config.checkpoint.every_seconds:
-            checkpoints.save(
-                self.checkpoint, self.module.snapshot() | {"best": self.keeper.snapshot()}
-            )
-            self._saved_at = time.monotonic()
+            self._save()
 
-    def _note(self, metrics: dict[str, Any]) -> str:
-        shown = [(label, metrics.get(key)) for label, key in self.module.headline]
+    def _save(self) -> None:
+        others = {"best": self.keeper.snapshot(), "doctor": self.doctor.snapshot()}
+        checkpoints.save(self.checkpoint, self.module.snapshot() | others)
+        self._saved_at = time.monotonic()
+
+    def _note(self, step: Step) -> str:
+        shown = [(label, step.metrics.get(key)) for label, key in self.module.headline]
         return " ".join(f"{label} {value:.2f}" for label, value in shown if value is not None)

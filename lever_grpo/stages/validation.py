@@ -8,19 +8,17 @@ from statistics import fmean
 from typing import Any
 
 from lever_grpo import ranks
-from lever_grpo.errors import UserError
+from lever_grpo.errors import Unscorable, UserError
 from lever_grpo.groups import Prediction
 from lever_grpo.policies.protocol import Policy, Weights
 from lever_grpo.tasks.protocol import Predictor, Task
-
-Report = Callable[[int, dict[str, float], list[Prediction]], None]
 
 
 def predict(predictor: Predictor[Any], examples: Sequence[Any]) -> list[Prediction]:
     """Each example is evaluated once, on one rank."""
     predictions = ranks.split(predictor, examples)
     if not any(one.scores for one in predictions):
-        raise UserError(f"None of the {len(predictions)} held-out examples could be scored.")
+        raise Unscorable(f"None of the {len(predictions)} held-out examples could be scored.")
     return predictions
 
 
@@ -47,25 +45,27 @@ class Keeper:
         task: Task[Any],
         metric: str,
         start: list[Prediction],
-        report: Report,
+        report: Callable[["Keeper"], None],
     ) -> None:
         self.policy = policy
         self.task = task
         self.metric = metric
         self.report = report
         self.start = self.best = self.latest = Candidate(0, policy.weights(), start)
+        self.curve = {0: task.summarise(start)}  # each validation's metrics, by step
 
     def validate(self, step: int) -> None:
         if step == self.latest.step:
             return
         predictions = predict(partial(self.task.evaluate, self.policy), self.task.val)
         self.latest = Candidate(step, self.policy.weights(), predictions)
-        self.report(step, self.task.summarise(predictions) | self.change(self.latest), predictions)
+        self.curve[step] = self.task.summarise(predictions) | self.change(self.latest)
         new, best = (
             score(self.task, one.predictions, self.metric) for one in (self.latest, self.best)
         )
         if new >= best:
             self.best = self.latest
+        self.report(self)
 
     def change(self, now: Candidate) -> dict[str, float]:
         """How far the weights and the greedy outputs are from the stage's start."""
@@ -78,8 +78,10 @@ class Keeper:
 
     def snapshot(self) -> dict[str, Any]:
         rows = [asdict(one) for one in self.best.predictions]
-        return {"step": self.best.step, "weights": self.best.weights, "predictions": rows}
+        best = {"step": self.best.step, "weights": self.best.weights, "predictions": rows}
+        return best | {"curve": self.curve}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         predictions = [Prediction(**row) for row in saved["predictions"]]
         self.best = self.latest = Candidate(saved["step"], saved["weights"], predictions)
+        self.curve |= saved.get("curve", {})

@@ -2,9 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Generic
+
+from PIL.Image import Image
 
 from lever_grpo.groups import Group, Outcome, Prediction, Sample
 from lever_grpo.policies.protocol import E, Policy
@@ -20,6 +23,12 @@ class Task(ABC, Generic[E]):
     fingerprint: str  # changes whenever the data does
     scored_by: str  # completes "Scores are ..." under the results
     headline: Sequence[str] = ()  # further metrics to show there
+    leaks: Sequence[str] = ()  # where the training rows are that were dropped as held-out ones
+    term_weights: Mapping[str, float] = MappingProxyType({})  # 1 for a term that it lacks
+    target_length: float | None = None  # the median of the task's own answers, in actions
+    baselines_are_costly = False  # to evaluate, as the policy is
+    brings_groups = False  # its stored groups come from a file, and so cost nothing
+    stored_share = 1.0  # of its stored groups, that a rehearsal has made
 
     @abstractmethod
     def judge(
@@ -55,3 +64,32 @@ class Task(ABC, Generic[E]):
 
     def remember_in(self, folder: Path) -> None:
         """Where to keep what a resumed run must find unchanged, and could not make again."""
+
+    # The rest is for the doctor and the report.
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Of the tasks in the training data."""
+        return sorted({example.task for example in self.train})
+
+    def probes(self) -> list[E]:
+        """A few training examples that differ in whatever could go wrong."""
+        return list(self.train[:2])
+
+    def other_media(self, example: E) -> E | None:
+        """The same example with other pixels, if it has any."""
+        return None
+
+    def nonsense(self, example: E) -> list[Sample]:
+        """Samples that no sound reward would call correct, if there are such."""
+        return []
+
+    def boundary(self, example: E, sample: Sample) -> str:
+        """What lies on either side of the place where the sample begins."""
+        return ""
+
+    def pictures(self, example: E, prediction: Prediction) -> list[Image]:
+        return []
+
+    def rehearse(self, most: int) -> None:
+        """Make about `most` stored groups and no more, if they are costly. Set `stored_share`."""

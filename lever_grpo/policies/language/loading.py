@@ -19,7 +19,9 @@ from lever_grpo.errors import UserError
 from lever_grpo.policies.language.vision.families import part_of
 
 
-def locate(config: LanguageConfig, start: str | Path | None) -> tuple[str, Path | None]:
+def locate(
+    config: LanguageConfig, start: str | Path | None, quiet: bool = False
+) -> tuple[str, Path | None]:
     """The base model's name, and the adapter's folder if there is one."""
     if start is None:
         return config.model.name, None
@@ -27,12 +29,15 @@ def locate(config: LanguageConfig, start: str | Path | None) -> tuple[str, Path 
     if (folder / "adapter_config.json").is_file():
         base = json.loads((folder / "adapter_config.json").read_text())["base_model_name_or_path"]
         ours = (folder / "lever_grpo.yaml").is_file()
-        if base != config.model.name:
+        if base != config.model.name and not quiet:
             used = base if ours else config.model.name
             console.warn(f"The adapter in {folder} was trained on {base}. Loading it onto {used}.")
         return (base if ours else config.model.name), folder
     if (folder / "config.json").is_file():
-        console.say(f"Starting from the model in {folder}, which takes the place of model.name.")
+        if not quiet:
+            console.say(
+                f"Starting from the model in {folder}, which takes the place of model.name."
+            )
         return str(folder), None
     raise UserError(f"{start} holds no finished language run, peft adapter or model.")
 

@@ -1,5 +1,6 @@
 """A language or vision-language model as a policy. Its actions are tokens."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -17,7 +18,11 @@ from lever_grpo.policies.language.chooser import Chooser
 from lever_grpo.policies.language.head import Head
 from lever_grpo.policies.language.paths import batches_for, choose_path
 from lever_grpo.policies.language.renderer import Rendered, Renderer
+from lever_grpo.policies.language.vision.families import part_of
 from lever_grpo.policies.protocol import Policy, Scores, Stage, Weights
+
+_PARTS = {"llm": "language model", "mlp": "connector", "vision": "vision tower"}
+_HALF_PRECISION_ROUNDING = 0.2
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -38,6 +43,7 @@ class LanguagePolicy(Policy[Prompt]):
         self.settings = config.sampling
         self.max_actions = config.sampling.max_new_tokens
         self.compute = compute
+        self.rounding = self.rounding if compute == torch.float32 else _HALF_PRECISION_ROUNDING
         self.reference: Weights | None = None
         core = model.get_base_model() if hasattr(model, "get_base_model") else model
         self.head = head = Head(
@@ -72,8 +78,10 @@ class LanguagePolicy(Policy[Prompt]):
         def by_row(values: Tensor) -> Tensor:
             return values.new_zeros(mask.shape).masked_scatter(mask, values)
 
-        kl = None if reference is None else by_row(token_kl(log_probs, reference))
-        return Scores(by_row(log_probs), mask, by_row(entropy), kl)
+        if reference is None:
+            return Scores(by_row(log_probs), mask, by_row(entropy), None)
+        kl = token_kl(log_probs, reference)
+        return Scores(by_row(log_probs), mask, by_row(entropy), by_row(kl), by_row(reference))
 
     @torch.no_grad()
     def _generate(
@@ -125,6 +133,17 @@ class LanguagePolicy(Policy[Prompt]):
     def take_reference(self, weights: Mapping[str, Tensor] | None = None) -> None:
         source = weights or self._trained()
         self.reference = {k: v.detach().to(self.model.device, copy=True) for k, v in source.items()}
+
+    def drop_reference(self) -> None:
+        self.reference = None
+
+    def trained_parts(self, examples: Sequence[Prompt]) -> dict[str, list[Tensor]]:
+        found = defaultdict(list)
+        for name, weight in self._trained().items():
+            part = part_of(name) if self.renderer.processor else "llm"
+            if part == "llm" or any(one.media for one in examples):
+                found[_PARTS[part]].append(weight)
+        return dict(found) if self._trained() else {_PARTS["llm"]: []}
 
     def reference_weights(self) -> Weights | None:
         return None if self.reference is None else _on_cpu(self.reference)

@@ -103,6 +103,13 @@ class Renderer:
             return body if list(body[:1]) == start else (*start, *body)
         return self._encode_marked(self._conversation(prompt))
 
+    def before_a_reply(self, prompt: Conversation) -> Tokens | None:
+        """The prompt as the template writes it once it has been answered. None for plain text."""
+        if isinstance(prompt, str) and not self.settings.wrap_text:
+            return None
+        text = self._template([*self._messages(prompt), _PROBE[1]], opened=False)
+        return self._encode_marked(text.partition(_ANSWER)[0].removesuffix(self._gap))
+
     def target(self, prompt: Conversation, completion: str) -> Tokens:
         """What sampling should write after `prompt`: the completion, then one end token."""
         is_chat = (
@@ -132,10 +139,13 @@ class Renderer:
         return bool(re.search(r"<think>\s*$", self.tokenizer.decode(prompt[-8:])))
 
     def _conversation(self, prompt: Conversation) -> str:
+        return self._template(self._messages(prompt), opened=True)
+
+    def _messages(self, prompt: Conversation) -> list[Message]:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*prompt]
         if self.settings.system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self.settings.system}, *messages]
-        return self._template(list(map(self._mark_message, messages)), opened=True)
+        return list(map(self._mark_message, messages))
 
     def _with_media(self, marked: str, media: tuple[Medium, ...]) -> Rendered:
         assert self.processor is not None

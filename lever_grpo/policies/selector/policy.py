@@ -70,11 +70,14 @@ class SelectorPolicy(Policy[Query]):
             logits = self._search(network, features, pools).logits(picks[..., :-1])
             return (logits.where(mask[..., None], 0)[rows] / self.temperature).log_softmax(-1)
 
-        log_probs, kl = distribution(self.network), None
-        if self.reference is not None:
-            kl = exact_kl(log_probs, distribution(self.reference))
-        chosen = log_probs.gather(-1, picks[rows][..., None])[..., 0]
-        return Scores(chosen, mask[rows], entropy(log_probs), kl)
+        def chosen(log_probs: Tensor) -> Tensor:
+            return log_probs.gather(-1, picks[rows][..., None])[..., 0]
+
+        own = distribution(self.network)
+        if self.reference is None:
+            return Scores(chosen(own), mask[rows], entropy(own), None)
+        other = distribution(self.reference)
+        return Scores(chosen(own), mask[rows], entropy(own), exact_kl(own, other), chosen(other))
 
     @torch.no_grad()
     def _pick(self, examples: Sequence[Query], noise: Tensor) -> list[list[Sample]]:
@@ -82,11 +85,17 @@ class SelectorPolicy(Policy[Query]):
         features, pools = self._collate(examples)
         search, noise = self._search(self.network, features, pools), noise.to(features)
         picks = pools.new_zeros(len(examples), noise.shape[1], 0)
+        log_probs = []
         for turn in noise.unbind(2):
-            best = (search.logits(picks)[:, :, -1] / self.temperature + turn).argmax(-1)
-            picks = torch.cat([picks, best[..., None]], dim=2)
+            logits = search.logits(picks)[:, :, -1] / self.temperature
+            best = (logits + turn).argmax(-1, keepdim=True)
+            picks = torch.cat([picks, best], dim=2)
+            log_probs.append(logits.log_softmax(-1).gather(-1, best))
         ids = pools.gather(1, picks.flatten(1)).view_as(picks)
-        return [[Sample(tuple(sample)) for sample in group] for group in ids.tolist()]
+        return [
+            [Sample(tuple(one), log_probs=tuple(own)) for one, own in zip(*group, strict=True)]
+            for group in zip(ids.tolist(), torch.cat(log_probs, dim=2).tolist(), strict=True)
+        ]
 
     def _collate(self, examples: Sequence[Query]) -> tuple[Tensor, Tensor]:
         features = torch.stack([query.features for query in examples])
@@ -112,6 +121,9 @@ class SelectorPolicy(Policy[Query]):
         self.reference = copy.deepcopy(self.network).requires_grad_(False)
         if weights is not None:
             self.reference.load_state_dict(weights)
+
+    def drop_reference(self) -> None:
+        self.reference = None
 
     def reference_weights(self) -> Weights | None:
         return None if self.reference is None else _copy_of(self.reference)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from PIL.Image import Image
 from transformers import TrainerState
 
 from lever_grpo import console
@@ -14,7 +15,6 @@ from lever_grpo.data.clips import Clip
 from lever_grpo.data.conversations import ChatRow
 from lever_grpo.data.media import paths_of
 from lever_grpo.data.pictures import Picture
-from lever_grpo.data.records import BadRows
 from lever_grpo.data.splits import Splits
 from lever_grpo.errors import UserError
 from lever_grpo.groups import Group, Outcome, Prediction, Sample
@@ -25,7 +25,10 @@ from lever_grpo.tasks.chat.functions import Call
 from lever_grpo.tasks.chat.kinds import Baseline, Kind
 from lever_grpo.tasks.chat.questions import Question, questions
 from lever_grpo.tasks.chat.rewards import Rewards, answers_of
+from lever_grpo.tasks.chat.targets import median_length, target_groups
 from lever_grpo.tasks.protocol import Predictor, Task
+
+_LOOKED_AT = 64  # training rows, where a few will tell
 
 
 class ChatTask(Task[Question]):
@@ -51,8 +54,15 @@ class ChatTask(Task[Question]):
         self.column_names = list(dict.fromkeys(name for row in every_row for name in row.columns))
         if unknown := set(config.judge.tasks or ()) - {row.task for row in every_row}:
             raise UserError(f"judge.tasks names {', '.join(unknown)}, which no row belongs to.")
+        self.leaks, self.term_weights = splits.leaks, rewards.weights
+        self.target_length = median_length(self.train[:_LOOKED_AT], renderer)
         self._room = prompt_limit + config.sampling.max_new_tokens
-        self._targets = self._render_targets() if config.sft.max_steps and self.train else []
+        # Targets that are costly are made when SFT asks, and only for the rows that it gets to.
+        seen = config.sft.max_steps * config.sft.prompts_per_step
+        self._taught = self.train[:seen] if kind.target else self.train
+        self._targets: list[Group] = []
+        if config.sft.max_steps and self.train and not kind.target:
+            self.stored_groups()  # a bad one is named before anything starts
 
     def begin_step(self, step: int, steps: int, epoch: int) -> None:
         self.state.global_step, self.state.max_steps, self.state.epoch = step, steps, epoch
@@ -70,6 +80,13 @@ class ChatTask(Task[Question]):
         return self.rewards(self._call(examples, samples))[0]
 
     def stored_groups(self) -> list[Group]:
+        self._targets = self._targets or target_groups(
+            self._taught,
+            self.kind.target,
+            self.renderer,
+            self._room,
+            self.config.data.skip_bad_rows,
+        )
         return self._targets
 
     def evaluate(self, policy: Policy[Question], examples: Sequence[Question]) -> list[Prediction]:
@@ -87,37 +104,41 @@ class ChatTask(Task[Question]):
     def summarise(self, predictions: Sequence[Prediction]) -> dict[str, float]:
         return super().summarise(predictions) | self.kind.metrics(predictions)
 
-    def _render_targets(self) -> list[Group]:
-        bad, groups = BadRows(self.config.data.skip_bad_rows), []
-        for question, text in self._target_texts():
-            tokens = self.renderer.target(question.row.prompt, text)
-            if (length := question.length + len(tokens)) > self._room:
-                bad.add(f"{question.row.where}: it has {length} tokens; the limit is {self._room}.")
-            else:
-                groups.append(Group(question, [Sample(tokens)], [Outcome(1.0, correct=True)]))
-        bad.report()
-        if not groups:
-            raise UserError(
-                "SFT needs rows with a completion, and none has one. Set sft.max_steps=0."
-            )
-        return groups
+    def probes(self) -> list[Question]:
+        """Prompts of unequal length, so that there is padding, and one for each kind of medium."""
+        first = sorted(self.train[:_LOOKED_AT], key=lambda one: one.length)
+        kinds = {one.media[0].kind: one for one in reversed(self.train) if one.media}
+        ends = [first[0], first[-1]]
+        seen = {medium.kind for one in ends for medium in one.media}
+        return list(dict.fromkeys([*ends, *(kinds[kind] for kind in kinds if kind not in seen)]))
 
-    def _target_texts(self) -> list[tuple[Question, str]]:
-        if self.kind.target is None:
-            return [
-                (one, one.row.completion) for one in self.train if one.row.completion is not None
-            ]
-        chosen, found = (
-            self.train[: self.config.sft.max_steps * self.config.sft.prompts_per_step],
-            [],
-        )
-        with console.progress("Making SFT targets", len(chosen)) as advance:
-            for one in sorted(
-                chosen, key=lambda one: one.row.media_keys
-            ):  # an image's rows together
-                found.append((one, self.kind.target(one.row)))
-                advance(1)
-        return found
+    def other_media(self, example: Question) -> Question | None:
+        media = tuple(one.inverted() for one in example.media)
+        return replace(example, media=media) if media else None
+
+    def nonsense(self, example: Question) -> list[Sample]:
+        texts = ("", "qzx jvk " * 3)
+        return [Sample(self.renderer.target(example.row.prompt, text)) for text in texts]
+
+    def boundary(self, example: Question, sample: Sample) -> str:
+        spell, tokens = self.renderer.spelling, sample.actions
+        written = [tokens] if len(tokens) <= 12 else [tokens[:8], tokens[-4:]]
+        shown = " ... ".join(repr(spell(part)) for part in written)
+        return f"the prompt ends {spell(example.tokens[-6:])!r}, and the loss covers {shown}"
+
+    def pictures(self, example: Question, prediction: Prediction) -> list[Image]:
+        if self.kind.illustrate:
+            return [self.kind.illustrate(example.row, prediction)]
+        shown = [
+            one.load(self.config.media).frames if isinstance(one, Clip) else [one.load()]
+            for one in example.media
+        ]
+        return list(itertools.chain(*shown))
+
+    def rehearse(self, most: int) -> None:
+        if self.kind.target:
+            self.stored_share = min(most / len(self._taught), 1)
+            self._taught = self._taught[:most]
 
     def _baseline(self, fit: Baseline, examples: Sequence[Question]) -> list[Prediction]:
         say = fit([one.row for one in (self.val if examples[0] in self.val else self.test)])

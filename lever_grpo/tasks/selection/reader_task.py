@@ -6,11 +6,13 @@ from functools import cached_property
 from pathlib import Path
 
 import torch
+from PIL.Image import Image
 
 from lever_grpo import console, ranks
 from lever_grpo.config.selector import SelectorConfig
 from lever_grpo.data.labelled import Row
 from lever_grpo.data.media import paths_of
+from lever_grpo.data.pictures import Picture
 from lever_grpo.data.splits import Splits, fingerprint
 from lever_grpo.errors import UserError
 from lever_grpo.groups import Group, Outcome, Prediction, Sample
@@ -40,6 +42,8 @@ class Verdict:
 class ReaderTask(Task[Query]):
     """The training queries are the bank's own rows, in the same order."""
 
+    baselines_are_costly = True
+
     def __init__(
         self,
         config: SelectorConfig,
@@ -51,7 +55,8 @@ class ReaderTask(Task[Query]):
     ) -> None:
         assert bank.rows is not None
         self.config, self.bank, self.reader, self.reward = config, bank, reader, reward
-        self.rows = bank.rows
+        self.rows, self.encoder, self.leaks = bank.rows, encoder, splits.leaks
+        self._most_groups: int | None = None
         self.shots = config.selector.shots
         self.prompter = Prompter(config.reader)
         self.pools = Pools(bank, config.selector.pool, config.selector.pool_size, config.data.seed)
@@ -64,7 +69,7 @@ class ReaderTask(Task[Query]):
         self.scored_by = f"from the answers of {config.model.name}"
         if config.data.rollouts and self.train:
             file = GroupFile(config.data)
-            self._groups = self._groups_from(file)
+            self._groups, self.brings_groups = self._groups_from(file), True
             self.fingerprint = digest(self.fingerprint, file.document)[:16]
 
     def judge(
@@ -89,7 +94,9 @@ class ReaderTask(Task[Query]):
         """Spend the budget of prompts on as many queries as it allows: that teaches the most."""
         grpo, budget = self.config.grpo, self.config.collect.max_prompts
         size = grpo.group_size or min(max(budget // len(self.train), 2), grpo.full_group_size)
-        queries = self.train[: max(budget // size, 1)]
+        wanted = self.train[: max(budget // size, 1)]
+        queries = wanted[: self._most_groups]
+        self.stored_share = len(queries) / len(wanted)
         console.say(
             f"Stored groups: {size} selections for {len(queries)} of {len(self.train)} queries."
         )
@@ -106,6 +113,20 @@ class ReaderTask(Task[Query]):
 
     def remember_in(self, folder: Path) -> None:
         self._kept = folder / "groups.json"
+
+    def rehearse(self, most: int) -> None:
+        self._most_groups = most
+
+    def other_media(self, example: Query) -> Query | None:
+        if not (media := _row(example).media):
+            return None
+        row = replace(_row(example), media=(media[0].inverted(),))
+        return replace(example, row=row, features=self.encoder.of_rows([row])[0])
+
+    def pictures(self, example: Query, prediction: Prediction) -> list[Image]:
+        """As the reader sees them: the demonstrations' images, and then the query's."""
+        rows = [*(self.rows[i] for i in prediction.actions[::-1]), _row(example)]
+        return [one.load() for row in rows for one in row.media if isinstance(one, Picture)]
 
     @cached_property
     def _groups(self) -> list[Group]:

@@ -21,6 +21,7 @@ from lever_grpo.tasks.selection.rewards import Reward
 class StoredTask(Task[Query]):
     """Only stored selections have a reward, so a policy is scored by how it weighs those."""
 
+    brings_groups = True
     scored_by = (
         "expected stored rewards: each held-out query's stored selections, "
         "weighted by the policy's probabilities"

@@ -20,7 +20,7 @@ def row(record: Record, data: Data, labelled: bool) -> ChatRow:
     if "conversations" not in fields:
         raise ValueError(f"there is no field named conversations. It has: {', '.join(fields)}")
     turns = _turns(fields["conversations"])
-    reply = turns.pop()["content"] if turns[-1]["role"] == "assistant" else ""
+    reply: str = turns.pop()["content"] if turns[-1]["role"] == "assistant" else ""
     media = media_of(fields, record.folder(data.media_root))
     if not labelled:
         return chat_row(turns, media=media, where=record.where)
@@ -28,12 +28,12 @@ def row(record: Record, data: Data, labelled: bool) -> ChatRow:
         raise ValueError("the conversation must end with gpt's answer")
     if media and isinstance(clip := media[0], Clip):
         media = (replace(clip, segments=_segments(fields.get("meta"))),)
-    found = block("answer", reply)
-    columns = {name: value for name, value in fields.items() if name not in COLUMNS}
+    answer = block("answer", reply)
+    columns: dict[str, Any] = {name: value for name, value in fields.items() if name not in COLUMNS}
     return chat_row(
         turns,
-        reply if found else f"<answer>{reply}</answer>",
-        columns=columns | {"answer": (found[1] if found else reply).strip()},
+        reply if answer else f"<answer>{reply}</answer>",
+        columns=columns | {"answer": (answer[1] if answer else reply).strip()},
         media=media,
         family=media[0].key if media else digest(turns),
         task=record.task(data.task_column),

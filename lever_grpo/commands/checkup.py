@@ -1,0 +1,66 @@
+"""The doctor on its own: a rehearsal, its findings, and what the real run would cost."""
+
+import resource
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lever_grpo import console, ranks
+from lever_grpo.commands.assembly import assemble
+from lever_grpo.config.schema import Config
+from lever_grpo.errors import Stopped
+from lever_grpo.runs.folder import RunFolder
+from lever_grpo.runs.results import Results
+from lever_grpo.stages.devices import launch
+from lever_grpo.stages.rehearsal import Rehearsal
+
+
+def check_up(config: Config, folder: RunFolder) -> None:
+    began, device = time.monotonic(), launch(config.trainer)
+    parts = assemble(config, device)
+    task, doctor = parts.task, parts.doctor
+    rehearsal = Rehearsal(config, parts.policy, task, doctor, time.monotonic() - began)
+
+    def record(status: str, **more: Any) -> None:
+        """A training run's folder is left as it is."""
+        if ranks.index() == 0 and not folder.has_results():
+            folder.check_free(overwrite=False)
+            summary = Results(task).summary(status, config.seed)
+            folder.write_summary(summary | doctor.summary() | more)
+
+    try:
+        with tempfile.TemporaryDirectory() as scratch, doctor.minding_the_rewards():
+            task.remember_in(Path(ranks.on_first(lambda: scratch)))
+            rehearsal.run(parts.stages)
+            ranks.gather(lambda: None)  # the first rank's folder has to outlast the others' reading
+    except Stopped:
+        record("stopped")
+        raise
+    seconds, gigabytes = rehearsal.seconds, _peak_gigabytes(device)
+    record("finished", estimate={"seconds": seconds, "gigabytes": gigabytes})
+    codes = ", ".join(dict.fromkeys(one.code for one in doctor.findings))
+    memory = " and ".join(f"{size:.1f} GB of {kind}" for kind, size in gigabytes.items())
+    phases = "".join(f"\n  {phase:<12}{_spelled(own):>9}" for phase, own in seconds.items())
+    console.say(
+        f"{f'Findings: {codes}.' if codes else 'No findings.'}\n"
+        f"The run should take about {_spelled(sum(seconds.values()))}, in {memory}.{phases}\n"
+        "That is from a few real steps, which were thrown away. Longer samples would take more."
+    )
+
+
+def _peak_gigabytes(device: torch.device) -> dict[str, float]:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    found = {"memory": peak * (1 if sys.platform == "darwin" else 1024) / 1e9}
+    if device.type == "cuda":
+        found["GPU memory"] = torch.cuda.max_memory_reserved(device) / 1e9
+    return found
+
+
+def _spelled(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"

@@ -1,0 +1,1 @@
+"""The doctor. Each file in `checks/` holds the checks for one kind of failure."""

@@ -1,0 +1,45 @@
+"""Steps that are not finite, or far too large."""
+
+import math
+
+from lever_grpo.diagnostics.evidence import Patient, Step
+from lever_grpo.diagnostics.finding import Finding, Findings
+
+
+def is_finite(step: Step) -> bool:
+    return math.isfinite(step.metrics["grad_norm"])
+
+
+def not_finite(patient: Patient, step: Step, in_a_row: int) -> Findings:
+    if in_a_row:
+        yield Finding(
+            "diverged",
+            "stop" if in_a_row >= patient.config.doctor.non_finite_stop else "warn",
+            f"The gradient was not finite in the last {in_a_row} of {step.number} steps; the loss "
+            f"is {step.metrics.get('loss')}.",
+            "Such steps are skipped. They come from overflow, or from an advantage that is NaN.",
+            "Use bfloat16 or float32, not float16. Lower the learning rate, and check any "
+            "advantage function of your own.",
+        )
+
+
+def runaway(patient: Patient, step: Step) -> Findings:
+    settings = patient.config.doctor
+    if settings.max_kl < (kl := step.metrics.get("kl") or 0) < math.inf:
+        yield Finding(
+            "diverged",
+            "warn",
+            f"The KL from the reference is {kl:.3g} for each action.",
+            "The policy has run far from where it started.",
+            "Lower grpo.lr, or raise kl.beta.",
+            topic="kl",
+        )
+    if (clipped := step.metrics.get("clipped") or 0) > settings.clipped:
+        yield Finding(
+            "diverged",
+            "warn",
+            f"{clipped:.0%} of the ratios are clipped.",
+            "The policy is far from the one that the samples stand for, so most have no gradient.",
+            "Lower grpo.lr or grpo.updates_per_rollout.",
+            topic="clipped",
+        )

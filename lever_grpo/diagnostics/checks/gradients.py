@@ -1,0 +1,92 @@
+"""Whether the loss reaches the weights, and which of its terms steers them."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lever_grpo.algorithm import is_live
+from lever_grpo.diagnostics.evidence import Patient, Probe, Step
+from lever_grpo.diagnostics.finding import REPORT_IT, Finding, Findings
+
+_CERTAIN = -1e-4  # a log-prob above this may have a gradient that rounds to 0
+
+
+def no_gradient(probe: Probe) -> Findings:
+    """One sample at a time, so that the probe needs no more memory than training does."""
+    waiting = probe.policy.trained_parts(probe.examples)
+    for example, samples in zip(probe.examples, probe.samples, strict=True):
+        if parts := [part for part in probe.policy.trained_parts([example]) if part in waiting]:
+            scores = probe.policy.score([example], [samples[:1]])
+            log_probs = scores.log_probs[scores.mask]
+            if not log_probs.requires_grad:
+                yield _cut_off(waiting)
+                return
+            found = iter(_gradients(log_probs.sum(), [w for part in parts for w in waiting[part]]))
+            for part in parts:
+                own = [one for _ in waiting[part] if (one := next(found)) is not None]
+                if own and (log_probs.min() > _CERTAIN or _norm(own) != 0):
+                    del waiting[part]
+    for part, weights in waiting.items():
+        yield Finding(
+            "no_gradient",
+            "stop",
+            f"The log-probs' gradient is 0 on all {len(weights)} trained tensors of the {part}.",
+            "That part is frozen, detached, or left out of the scoring pass.",
+            REPORT_IT,
+            topic=part,
+        )
+
+
+def _cut_off(parts: dict[str, list[Tensor]]) -> Finding:
+    count = sum(weight.numel() for own in parts.values() for weight in own)
+    return Finding(
+        "no_gradient",
+        "stop",
+        f"The log-probs carry no gradient, and {count:,} weights are trainable.",
+        "They come from generation, or from a pass under no_grad." if count else "All are frozen.",
+        REPORT_IT,
+    )
+
+
+def kl_dominates(patient: Patient, step: Step) -> Findings:
+    """On live groups alone, where the reward has its best chance."""
+    beta, room = step.metrics["beta"], patient.config.optimizer.micro_batch_size
+    pairs = zip(step.groups, step.advantages, strict=True)
+    live = [(group.scored(), own[:room]) for group, own in pairs if is_live(group.rewards)]
+    if not beta or not live:
+        return
+    live = live[: max(room // max(len(own) for _, own in live), 1)]
+    scores = patient.policy.score(
+        [group.example for group, _ in live], [group.samples[:room] for group, _ in live]
+    )
+    if scores.kl is None or not scores.log_probs.requires_grad:
+        return
+    advantages = torch.cat([own for _, own in live]).to(scores.log_probs)[:, None]
+    weights = [weight for weight in patient.policy.parameters() if weight.requires_grad]
+    of_reward, of_kl = (
+        _norm(_gradients(term[scores.mask].mean(), weights))
+        for term in (advantages * scores.log_probs, beta * scores.kl)
+    )
+    if of_kl > patient.config.doctor.kl_gradient * of_reward > 0:
+        yield Finding(
+            "kl_dominates",
+            "warn",
+            f"On {len(live)} live groups, the KL term's gradient has the norm {of_kl:.3g} and the "
+            f"reward's {of_reward:.3g}.",
+            "The policy is pulled back to its reference harder than toward the reward.",
+            f"Try kl.beta={beta * of_reward / of_kl / 10:.1g}, or advantage=zscore if the rewards "
+            "are small.",
+        )
+
+
+def _gradients(value: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor | None]:
+    """Without touching `.grad`, or the hooks through which ranks share it."""
+    if not weights:
+        return ()
+    return torch.autograd.grad(value, weights, retain_graph=True, allow_unused=True)
+
+
+def _norm(gradients: Sequence[Tensor | None]) -> float:
+    return math.hypot(*(float(one.norm()) for one in gradients if one is not None))

@@ -1,0 +1,79 @@
+"""Samples that are too short, too long, or all alike."""
+
+from statistics import fmean, median
+
+from lever_grpo.diagnostics.evidence import Patient, Window
+from lever_grpo.diagnostics.finding import Finding, Findings
+from lever_grpo.diagnostics.history import share_correct
+
+_ONE_TOKEN_AND_AN_END = 2
+_SHORT = 0.25  # of the targets' length
+_ROOMY = 8  # a lower limit says that short answers are meant
+_NEARLY_ALL = 0.9
+
+
+def short_completions(window: Window) -> Findings:
+    if not window.telling or not _is_poor(window):
+        return
+    length, limit = median(one.length for one in window.notes), window.policy.max_actions
+    target = window.task.target_length
+    bare = length <= _ONE_TOKEN_AND_AN_END and (target >= 2 * length if target else limit >= _ROOMY)
+    if bare or length < _SHORT * min(target or 0, limit):
+        expected = f"The task's targets have {target:g}" if target else f"The limit is {limit}"
+        yield Finding(
+            "short_completions",
+            "warn",
+            f"Completions in {window} have {length:.1f} tokens, the end token included, and "
+            f"{share_correct(window.notes):.0%} are correct. {expected}.",
+            "A penalty or a stop string ends them early, the template closes the turn, or the "
+            "reward pays for brevity.",
+            "Try sampling.presence_penalty=0 sampling.frequency_penalty=0, or hold the end back "
+            "with sampling.min_new_tokens.",
+        )
+
+
+def truncated(window: Window) -> Findings:
+    cut, samples = (sum(getattr(one, k) for one in window.notes) for k in ("truncated", "size"))
+    if window.telling and cut > window.config.doctor.truncated * samples:
+        masked = "They are masked, so they teach nothing. " * window.config.grpo.mask_truncated
+        yield Finding(
+            "truncated",
+            "warn",
+            f"{cut:,} of the {samples:,} samples in {window} were cut off at "
+            f"{window.policy.max_actions} tokens.",
+            f"{masked}The reward sees unfinished answers, so a gain may be brevity and no more.",
+            "Raise sampling.max_new_tokens, or end the answers with sampling.stop.",
+        )
+
+
+def targets_too_long(patient: Patient) -> Findings:
+    target, limit = patient.task.target_length, patient.policy.max_actions
+    if target and target > limit:
+        yield Finding(
+            "truncated",
+            "warn",
+            f"The task's median target has {target:g} tokens, and sampling ends at {limit}.",
+            "An answer like them would be cut off.",
+            "Raise sampling.max_new_tokens.",
+            topic="targets",
+        )
+
+
+def entropy_collapse(window: Window) -> Findings:
+    same = fmean(one.identical for one in window.notes)
+    if window.telling and same >= _NEARLY_ALL and _is_poor(window):
+        entropy = window.history.entropy
+        measured = "" if entropy is None else f" The entropy is {entropy:.2g} for each action."
+        yield Finding(
+            "entropy_collapse",
+            "warn",
+            f"In {same:.0%} of {window} all samples are the same, while only "
+            f"{share_correct(window.notes):.0%} are correct.{measured}",
+            "The policy has stopped exploring, so it can't find anything better.",
+            "Raise sampling.temperature or grpo.entropy_coef, or lower the learning rate of the "
+            "stage that made it so.",
+        )
+
+
+def _is_poor(window: Window) -> bool:
+    return share_correct(window.notes) < window.config.doctor.poor

@@ -1,0 +1,47 @@
+"""Whether real steps move the weights."""
+
+import torch
+from torch import Tensor
+
+from lever_grpo.diagnostics.evidence import Patient, Step
+from lever_grpo.diagnostics.finding import Finding, Findings
+
+_STEPS = 2
+_VALUES_PER_TENSOR = 512
+_REAL_GRADIENT, _REAL_CHANGE = 1e-4, 1e-11
+_FEWEST_CHANGED = 0.01
+
+
+class WeightWatch:
+    """Keeps a thin sample of the weights, until enough steps should have changed them."""
+
+    def __init__(self, patient: Patient, peak_lr: float) -> None:
+        self.policy = patient.policy
+        self.peak_lr = peak_lr
+        self.before = self._sample()
+        self.steps = 0
+
+    def weights_unchanged(self, step: Step) -> Findings:
+        norm, lr = step.metrics["grad_norm"], step.metrics["lr"]
+        # A step early in the warm-up may round away, and the run still recovers.
+        if self.steps == _STEPS or not _REAL_GRADIENT < norm < torch.inf or lr < self.peak_lr / 2:
+            return
+        self.steps += 1
+        if self.steps < _STEPS:
+            return
+        changed = float(((self._sample() - self.before).abs() > _REAL_CHANGE).float().mean())
+        if changed < _FEWEST_CHANGED:
+            yield Finding(
+                "weights_unchanged",
+                "stop",
+                f"{changed:.1%} of the trained weights have changed in {step.number} steps, with a "
+                f"gradient norm of {norm:.3g} and a learning rate of {lr:g}.",
+                "The updates are lost to rounding, or the optimiser holds other weights.",
+                "Raise the learning rate, and keep the trained weights in float32.",
+            )
+
+    def _sample(self) -> Tensor:
+        flat = [one.detach().flatten() for one in self.policy.parameters() if one.requires_grad]
+        # An odd stride, so as not to follow one column.
+        thin = [one[:: len(one) // _VALUES_PER_TENSOR | 1].float() for one in flat]
+        return torch.cat(thin).cpu() if thin else torch.zeros(0)

@@ -1,0 +1,227 @@
+"""When each check runs, and what becomes of what it finds."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from itertools import chain
+from typing import Any
+
+from lever_grpo import console, ranks
+from lever_grpo.config.schema import NoKL
+from lever_grpo.diagnostics.checks import (
+    data,
+    divergence,
+    gradients,
+    log_probs,
+    progress,
+    rewards,
+    samples,
+)
+from lever_grpo.diagnostics.checks.dead_groups import dead_groups
+from lever_grpo.diagnostics.checks.media import media_ignored
+from lever_grpo.diagnostics.checks.weights import WeightWatch
+from lever_grpo.diagnostics.evidence import Patient, Probe, Step, Validation, Window
+from lever_grpo.diagnostics.finding import Finding, Findings
+from lever_grpo.diagnostics.history import History, note_of
+from lever_grpo.errors import Stopped, Unscorable
+from lever_grpo.groups import Prediction
+
+ProbeCheck = Callable[[Probe], Findings]
+WindowCheck = Callable[[Window], Findings]
+
+# A cause comes before its symptoms, since the first fault stops the run.
+_OPENING: Sequence[ProbeCheck] = (
+    log_probs.wrong_mask,
+    gradients.no_gradient,
+    media_ignored,
+    log_probs.logprob_mismatch,
+    samples.targets_too_long,
+)
+OF_BATCHES: Sequence[WindowCheck] = (data.task_missing, rewards.unscored_groups)
+_OF_REWARDS: Sequence[WindowCheck] = (dead_groups, rewards.idle_terms)
+_OF_SAMPLES: Sequence[WindowCheck] = (
+    samples.short_completions,
+    samples.truncated,
+    samples.entropy_collapse,
+)
+_STEPS_SHOWN, _FIRST_PROBE = 2, 5
+
+
+@dataclass(frozen=True)
+class OwnChecks:
+    """Those that only one kind of policy needs."""
+
+    opening: Sequence[ProbeCheck] = ()
+    of_samples: Sequence[ProbeCheck] = ()  # at the opening, and on a stage's first steps
+
+
+class Doctor:
+    """Every rank runs every check, and all of them stop together."""
+
+    def __init__(self, patient: Patient, own: OwnChecks) -> None:
+        self.patient = patient
+        self.own = own
+        self.settings = patient.config.doctor
+        self.online_checks: Sequence[WindowCheck] = (*OF_BATCHES, *_OF_SAMPLES, *_OF_REWARDS)
+        self.findings: list[Finding] = []
+        self.boundaries: list[str] = []
+        self.history = History()
+
+    def examine(self) -> None:
+        """Before anything else: does the policy work at all?"""
+        self._run("before training", lambda: data.data_leak(self.patient))
+        if not self.settings.enabled:
+            return
+        policy, config = self.patient.policy, self.patient.config
+        policy.begin_stage("grpo")
+        if not config.grpo.skipped and not isinstance(config.kl, NoKL):
+            policy.take_reference()  # for now, so that a fault in it need not wait for pretraining
+        self._probe = probe = ranks.on_all(
+            lambda: Probe.taken(self.patient, self.patient.task.probes())
+        )
+        checks = (*self.own.of_samples, *_OPENING, *self.own.opening)
+        self._run("before training", lambda: chain(*(check(probe) for check in checks)))
+        policy.drop_reference()
+
+    def examine_stored(self) -> None:
+        if self.settings.enabled and self.patient.config.weighs_stored_groups:
+            groups, history = self.patient.task.stored_groups(), History()
+            history.see_groups(groups)
+            window = self._window([*map(note_of, groups)], history, stored=True)
+            checks = (*OF_BATCHES, *_OF_REWARDS)
+            self._run("before training", lambda: chain(*(check(window) for check in checks)))
+
+    def see_start(self, validation: Sequence[Prediction]) -> None:
+        self.history.see_validation(validation)
+
+    def begin_stage(self, stage: str, steps_done: int, peak_lr: float) -> None:
+        if not self.settings.enabled:
+            return
+        self._weights = WeightWatch(self.patient, peak_lr)
+        if not steps_done:
+            self.history = replace(self.history, steps=[], progress=[], non_finite=0)
+        if stage == "grpo" and not isinstance(self.patient.config.kl, NoKL):
+            self._probe = replace(self._probe)  # the same samples, to be scored afresh
+            ranks.on_all(lambda: self._probe.scores)
+            if not steps_done:
+                self._run("before GRPO", lambda: log_probs.reference_differs(self._probe))
+
+    def after_step(self, step: Step, is_last: bool) -> None:
+        if self.settings.enabled:
+            self._remember(step)
+            self._run(f"{step.title} step {step.number}", lambda: self._of_step(step, is_last))
+
+    def after_validation(self, seen: Validation) -> None:
+        if self.settings.enabled:
+            self.history.see_validation(seen.latest)
+            found = chain(
+                progress.policy_static(seen), progress.overfitting(seen, self.history.progress)
+            )
+            when = f"{seen.title} step {seen.step}"
+            self._run(when, lambda: (replace(one, topic=seen.title) for one in found))
+
+    @contextmanager
+    def minding_the_rewards(self) -> Iterator[None]:
+        """With no rewards there is no going on, whatever `on_fault` says."""
+        try:
+            yield
+        except Unscorable as error:
+            self._report(finding := rewards.unscorable(str(error)), stops=True)
+            raise Stopped(finding.code) from None
+
+    @property
+    def has_doubts(self) -> bool:
+        """Whether a few more steps could end in a stop."""
+        notes, settings = self.history.notes, self.settings
+        dead = dead_groups in self.online_checks and not any(one.live for one in notes)
+        unscored = sum(one.scored < 2 for one in notes) > settings.unscored_stop * len(notes)
+        filling = 0 < len(notes) < settings.window
+        return (
+            filling and (dead or unscored)
+        ) or 0 < self.history.non_finite < settings.non_finite_stop
+
+    def summary(self) -> dict[str, Any]:
+        found = [asdict(one) | {"message": one.message} for one in self.findings]
+        return {"findings": found, "boundaries": self.boundaries}
+
+    def snapshot(self) -> dict[str, Any]:
+        """Without a finding that stopped the run: a resumed one has to find that again."""
+        kept = [one for one in self.findings if not self._stops(one)]
+        return {
+            "findings": list(map(asdict, kept)),
+            "boundaries": self.boundaries,
+            "history": self.history.snapshot(),
+        }
+
+    def restore(self, saved: Mapping[str, Any] | None) -> None:
+        if saved is None:  # older checkpoints have none
+            return
+        both = [*(Finding(**one) for one in saved["findings"]), *self.findings]
+        self.findings = list({one.key: one for one in reversed(both)}.values())[::-1]
+        self.boundaries, self.history = saved["boundaries"], History.restored(saved["history"])
+
+    def _remember(self, step: Step) -> None:
+        history, metrics = self.history, step.metrics
+        history.non_finite = 0 if divergence.is_finite(step) else history.non_finite + 1
+        history.entropy = metrics.get("entropy", history.entropy)
+        if step.stage == "pretrain":
+            history.progress.append(-metrics.get("loss/per_action", 0.0))
+        elif (reward := metrics.get("reward/expected", metrics["reward/mean"])) is not None:
+            history.progress.append(reward)
+        if metrics.get("online") and not step.repeats:
+            history.add_step(step.groups, self.settings.window)
+            history.see_groups(step.groups)
+
+    def _of_step(self, step: Step, is_last: bool) -> Findings:
+        patient = self.patient
+        if step.number <= _STEPS_SHOWN and not step.repeats:
+            yield from self._of_first_steps(step)
+        yield from divergence.not_finite(patient, step, self.history.non_finite)
+        yield from divergence.runaway(patient, step)
+        yield from log_probs.logprob_drift(patient, step)
+        yield from self._weights.weights_unchanged(step)
+        if step.metrics.get("online"):
+            window = self._window(self.history.notes, self.history)
+            yield from chain(*(check(window) for check in self.online_checks))
+        due = step.number % self.settings.probe_every == 0 or step.number == _FIRST_PROBE
+        if step.stage == "grpo" and step.metrics["kl"] is not None and (due or is_last):
+            yield from log_probs.reference_moved(self._probe)
+            yield from gradients.kl_dominates(patient, step) if due else ()
+
+    def _of_first_steps(self, step: Step) -> Findings:
+        examples, own = [one.example for one in step.groups], [one.samples for one in step.groups]
+        if shown := self.patient.task.boundary(examples[0], own[0][0]):
+            self.boundaries.append(f"{step.title} step {step.number}: {shown}")
+            console.say(self.boundaries[-1])
+        if step.metrics.get("online"):
+            probe = replace(self._probe, examples=examples, samples=own)
+            yield from chain(*(check(probe) for check in self.own.of_samples))
+
+    def _window(self, notes: Sequence[Any], history: History, stored: bool = False) -> Window:
+        patient = self.patient
+        return Window(patient.config, patient.policy, patient.task, notes, history, stored)
+
+    def _run(self, when: str, checks: Callable[[], Iterable[Finding]]) -> None:
+        for finding in chain(*ranks.gather(lambda: self._up_to_a_stop(checks()))):
+            if finding.key not in {one.key for one in self.findings}:
+                self._report(replace(finding, when=when), self._stops(finding))
+            if self._stops(finding):
+                raise Stopped(finding.code)
+
+    def _up_to_a_stop(self, findings: Iterable[Finding]) -> list[Finding]:
+        found = []
+        for finding in findings:
+            found.append(finding)
+            if self._stops(finding):
+                break
+        return found
+
+    def _stops(self, finding: Finding) -> bool:
+        return finding.severity == "stop" and self.settings.on_fault == "stop"
+
+    def _report(self, finding: Finding, stops: bool) -> None:
+        self.findings.append(finding)
+        goes_on = "\nGoing on, since doctor.on_fault=warn." * (
+            finding.severity == "stop" and not stops
+        )
+        console.alert(f"{finding}{goes_on}", grave=finding.severity == "stop")

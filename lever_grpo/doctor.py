@@ -1,0 +1,21 @@
+"""doctor [overrides]: check what `train` would run, and estimate its time and memory."""
+
+from lever_grpo.commands.command_line import main
+from lever_grpo.commands.job import Job
+from lever_grpo.commands.resume import training_config
+from lever_grpo.errors import UserError
+from lever_grpo.runs.folder import RunFolder
+
+
+def run(job: Job) -> None:
+    config = training_config(job)
+    if not config.doctor.enabled:
+        raise UserError("doctor.enabled=false leaves this command nothing to do.")
+
+    from lever_grpo.commands.checkup import check_up  # torch loads once the settings hold
+
+    check_up(config, RunFolder(job.folder))
+
+
+if __name__ == "__main__":
+    main("config", run)

@@ -1,0 +1,48 @@
+"""What SFT trains on: groups of one sample, the row's target."""
+
+from collections.abc import Callable, Sequence
+from statistics import median
+
+from lever_grpo import console
+from lever_grpo.data.conversations import ChatRow
+from lever_grpo.data.records import BadRows
+from lever_grpo.errors import UserError
+from lever_grpo.groups import Group, Outcome, Sample
+from lever_grpo.policies.language.renderer import Renderer
+from lever_grpo.tasks.chat.questions import Question
+
+Maker = Callable[[ChatRow], str]
+
+
+def target_groups(
+    questions: Sequence[Question], make: Maker | None, renderer: Renderer, room: int, skip: bool
+) -> list[Group]:
+    bad, groups = BadRows(skip), []
+    for question, text in _made(questions, make) if make else _given(questions):
+        tokens = renderer.target(question.row.prompt, text)
+        if (length := question.length + len(tokens)) > room:
+            bad.add(f"{question.row.where}: it has {length} tokens; the limit is {room}.")
+        else:
+            groups.append(Group(question, [Sample(tokens)], [Outcome(1.0, correct=True)]))
+    bad.report()
+    if not groups:
+        raise UserError("SFT needs rows with a completion, and none has one. Set sft.max_steps=0.")
+    return groups
+
+
+def median_length(questions: Sequence[Question], renderer: Renderer) -> float | None:
+    lengths = [len(renderer.target(one.row.prompt, text)) for one, text in _given(questions)]
+    return median(lengths) if lengths else None
+
+
+def _given(questions: Sequence[Question]) -> list[tuple[Question, str]]:
+    return [(one, one.row.completion) for one in questions if one.row.completion is not None]
+
+
+def _made(questions: Sequence[Question], make: Maker) -> list[tuple[Question, str]]:
+    found = []
+    with console.progress("Making SFT targets", len(questions)) as advance:
+        for one in sorted(questions, key=lambda one: one.row.media_keys):  # by image
+            found.append((one, make(one.row)))
+            advance(1)
+    return found
