@@ -12,7 +12,7 @@ reward:
   functions: [menu_accuracy, answer_format]
   weights: [0.7, 0.3]
 media:
-  size: 192
+  size: 256
 sampling:
   max_new_tokens: 28
 sft:

@@ -95,6 +95,42 @@ def train(tmp_path_factory):
     return run
 
 
+@pytest.fixture
+def stopped(train, tmp_path):
+    """Train, and expect the doctor to stop the run for this code."""
+    numbers = itertools.count()
+
+    def run(code, *overrides):
+        folder = tmp_path / f"stopped{next(numbers)}"
+        with pytest.raises(SystemExit) as stop:
+            train(*overrides, folder=folder)
+        assert stop.value.code == 3
+        assert Run(folder).summary["status"] == "stopped"
+        assert [*Run(folder).findings("stop")] == [code]
+        assert any(folder.glob("checkpoints/*.pt"))
+        assert code in (folder / "report.html").read_text()
+        return Run(folder)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def chat_files(tmp_path_factory):
+    return planted.write_chat_task(tmp_path_factory.mktemp("chat_files"))
+
+
+@pytest.fixture(scope="session")
+def chat_task(chat_files, chat_model):
+    """Overrides for a tiny chat model that is paid for writing certain letters."""
+    files = [
+        f"data.train={chat_files}/rows.jsonl",
+        f"reward.functions=[{chat_files}/own.py:letters]",
+    ]
+    sizes = ["data.max_val=8", "data.max_test=8", "sampling.max_new_tokens=8", "grpo.group_size=4"]
+    rates = ["grpo.lr=0.01", "sft.lr=0.01", "grpo.max_steps=3"]
+    return ["experiment=custom", f"model.name={chat_model}", *files, *sizes, *rates]
+
+
 @pytest.fixture(scope="session")
 def finished(train, text_task):
     """A run of the text task that tests may read but not change."""

@@ -31,10 +31,10 @@ def test_a_smaller_training_set_keeps_the_held_out_rows():
     assert (small.train, small.val, small.test) == (whole.train[:10], whole.val, whole.test)
 
 
-def test_rows_of_the_test_file_leave_training_even_if_they_are_not_evaluated(capsys):
+def test_rows_of_the_test_file_leave_training_even_if_they_are_not_evaluated():
     made = split(ROWS, test=[Row("TEXT  1", ("9",)), ROWS[2], ROWS[3]], max_test=1)
     assert len(made.train + made.val) == 97
-    assert "Dropped 3 training rows" in capsys.readouterr().err
+    assert len(made.leaks) == 3
 
 
 def test_copies_of_a_row_never_straddle_a_split():

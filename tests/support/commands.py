@@ -68,6 +68,14 @@ class Run:
     def summary(self):
         return json.loads((self.path / "summary.json").read_text())
 
+    def findings(self, severity=None):
+        """Each code's messages."""
+        found = {}
+        for one in self.summary["findings"]:
+            if severity in (None, one["severity"]):
+                found[one["code"]] = f"{found.get(one['code'], '')} {one['message']}"
+        return found
+
     def steps(self, stage=None):
         return [x for x in read_lines(self.path / "metrics.jsonl") if stage in (None, x["stage"])]
 

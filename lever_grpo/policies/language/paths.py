@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 from lever_grpo import console
+from lever_grpo.cpu_products import speed_up
 from lever_grpo.data.conversations import chat_row
 from lever_grpo.data.pictures import picture_of
 from lever_grpo.policies.language.chooser import Chooser, plain_decoding
@@ -55,6 +56,7 @@ def choose_path(model: Any, head: Head, renderer: Renderer, attention: str, exac
         reason = _disagreement(SharedPath(model, head, renderer), plain, renderer, exact)
     if reason is None:
         console.say("Taking the fast path: each prompt is computed once for its group.")
+        speed_up(model)
         return SharedPath(model, head, renderer)
     if model.config._attn_implementation != own:
         model.set_attn_implementation(own)
@@ -89,7 +91,8 @@ def _disagreement(
 
 
 def _probes(renderer: Renderer) -> list[Rendered]:
-    prompts = [Rendered(tokens=(5, 6, 7, 8, 9, 10)), Rendered(tokens=(5, 6, 11))]
+    a, b, c, *rest = [token for token in range(5, 14) if token not in renderer.placeholder_ids]
+    prompts = [Rendered(tokens=(a, b, *rest)), Rendered(tokens=(a, b, c))]
     if renderer.processor:
         image = picture_of(Image.linear_gradient("L").resize((112, 56)))
         row = chat_row("What is this?", media=(image,))

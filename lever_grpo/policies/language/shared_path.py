@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from lever_grpo.policies.language.chooser import Chooser
-from lever_grpo.policies.language.cpu_linears import quick_linears
+from lever_grpo.policies.language.folding import folded_lora
 from lever_grpo.policies.language.group_cache import GroupCache
 from lever_grpo.policies.language.head import Head, TokenScores
 from lever_grpo.policies.language.packing import Packing
@@ -69,7 +69,7 @@ class SharedPath:
         hidden = self._run(embedded, packing.positions, cache)
         logits = self.head.logits(hidden[packing.prompt_ends]).repeat_interleave(count, dim=0)
         embed = self.model.get_input_embeddings()
-        with quick_linears(self.text_model, self.model.get_output_embeddings()):
+        with folded_lora(self.text_model):
             while chooser.choose(logits):  # rows that have finished leave the batch
                 positions = cache.advance(chooser.rows)[None]
                 logits = self.head.logits(self._run(embed(chooser.newest[None]), positions, cache))

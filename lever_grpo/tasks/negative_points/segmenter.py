@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lever_grpo import pretrained
 from lever_grpo.config.media import Segmenter
+from lever_grpo.cpu_products import speed_up
 from lever_grpo.data.memory import MemoryCache
 from lever_grpo.data.pictures import Picture
 from lever_grpo.errors import UserError
@@ -69,4 +70,5 @@ class Sam2:
             )
         if report["missing_keys"]:
             raise UserError(f"segmenter.name={name} is not a SAM2 model.")
-        return model.to(self.device).eval()
+        speed_up(model.to(self.device))
+        return model.eval()

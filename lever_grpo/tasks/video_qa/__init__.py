@@ -17,7 +17,7 @@ def make_kind(config: LanguageConfig, device: torch.device) -> Kind:
     return Kind(
         headers=("conversations",),
         row=rows.row,
-        sample=partial(drawn_once, config.cache_dir, "actions.v1", sample_data.draw),
+        sample=partial(drawn_once, config.cache_dir, "actions.v2", sample_data.draw),
         rewards={
             "menu_accuracy": rewards.menu_accuracy,
             "think_format": rewards.think_format,

@@ -20,7 +20,7 @@ _ITEMS = [f"({number}) {name}" for number, (name, *_) in enumerate(_ACTIONS, 1)]
 # The question comes first, so that the prompts of a step share it.
 _QUESTION = f"Which of these does the clip show? {' '.join(_ITEMS)}\n<video>"
 _FPS, _FRAMES = 2, 16
-SIZES = {"train": 120, "val": 32, "test": 64}
+SIZES = {"train": 80, "val": 24, "test": 64}
 
 
 def draw(folder: Path, rng: np.random.Generator) -> Rows:
@@ -40,7 +40,8 @@ def _clip(path: Path, rng: np.random.Generator) -> dict[str, Any]:
             x, y = middle + moved * np.array(way)
             draw_shape(frames[-1], shape, around(x, y, radius), COLOURS[colour])
     write_clip(path, frames, _FPS)
-    answer = " ".join(_ITEMS[action] for action in shown)
+    # The words come first, since a model finds it easier to say what it sees than its number.
+    answer = ", ".join(f"{_ACTIONS[action][0]} ({action + 1})" for action in shown)
     return {
         "video": path.name,
         "conversations": [

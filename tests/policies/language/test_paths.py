@@ -96,7 +96,7 @@ def test_each_prompt_is_computed_once_and_finished_rows_leave(chat_model):
 def test_checkpointing_and_a_chunked_head_change_nothing(chat_model, attention, monkeypatch):
     found, calls = [], []
     for saving in (False, True):
-        monkeypatch.setattr(head, "_LOGITS_AT_ONCE", 2000 if saving else 2**25)
+        monkeypatch.setitem(head._LOGITS_AT_ONCE, "cpu", 2000 if saving else 2**25)
         execution = (
             f"execution.attention={attention}",
             f"execution.gradient_checkpointing={saving}",

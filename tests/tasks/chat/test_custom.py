@@ -17,7 +17,8 @@ def width(completions, image, images, video, prompts, **kwargs):
     for prompt, own, clip in zip(prompts, images, video):
         kinds = [part["type"] for part in prompt[0]["content"]] if own or clip else ["text"]
         assert kinds == ["image"] * len(own) + ["video"] * bool(clip) + ["text"]
-    return [(one.width if one else 0) + len(c[0]["content"]) / 100 for one, c in zip(image, completions)]
+    pairs = zip(image, completions)
+    return [(one.width if one else 0) + len(c[0]["content"]) / 100 for one, c in pairs]
 """
 
 

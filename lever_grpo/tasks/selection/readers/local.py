@@ -9,6 +9,7 @@ import torch
 
 from lever_grpo import console, pretrained
 from lever_grpo.config.schema import LocalModel
+from lever_grpo.cpu_products import speed_up
 from lever_grpo.tasks.selection.readers.decoding import (
     Decoder,
     Job,
@@ -91,7 +92,7 @@ class LocalReader:
             dtype=self.dtype,
             trust_remote_code=self.settings.trust_remote_code,
         )
-        model = model.to(self.device).eval()
+        speed_up(model.to(self.device).eval())
         end_ids = {
             *pretrained.end_ids(self.settings.name, model.config),
             self.tokens.tokenizer.eos_token_id,

@@ -1,0 +1,39 @@
+"""LoRA folded into its layers while decoding on a CPU, where each extra product counts."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+
+from lever_grpo.cpu_products import linear
+
+
+@contextmanager
+def folded_lora(model: Any) -> Iterator[None]:
+    """Into copies, so the base weights are never written to.
+
+    Only in float32: in bfloat16 the sum would round a small update away.
+    """
+    changed = []
+    if model.device.type == "cpu" and model.dtype == torch.float32:
+        for module in model.modules():
+            if "forward" not in vars(module) and (weight := _whole_weight(module)) is not None:
+                module.forward = partial(linear, weight, module.bias)
+                changed.append(module)
+    try:
+        yield
+    finally:
+        for module in changed:
+            del module.forward
+
+
+def _whole_weight(module: nn.Module) -> Tensor | None:
+    if type(module) is lora.Linear and isinstance(module.base_layer, nn.Linear):
+        [adapter] = module.active_adapters
+        if not module.lora_variant and not module.lora_bias[adapter]:
+            return module.get_delta_weight(adapter).add_(module.base_layer.weight)
+    return None

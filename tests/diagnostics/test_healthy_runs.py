@@ -1,0 +1,111 @@
+"""The doctor does no harm: it stops no sound run, and changes no result."""
+
+import json
+
+import pytest
+import torch
+
+from tests.support import planted
+from tests.support.commands import Run, command, finish, start
+from tests.support.wandb_file import read_run
+
+
+@pytest.fixture
+def recipes(text_task, stored_task, chat_task, chat_model, smol_vlm):
+    small = ["data.max_val=2", "data.max_test=2", "grpo.max_steps=4", "grpo.prompts_per_step=12"]
+    tiny = [f"model.name={chat_model}", *small]
+    taught = ["sft.max_steps=30", "sft.lr=0.02", "sft.prompts_per_step=2", "lora.r=0"]
+    return {
+        "selector": [*text_task, "experiment=selector_online", "rce.epochs=1", "grpo.epochs=1"],
+        "lever_plus": stored_task,
+        "custom": [*chat_task, *small, "sft.max_steps=3"],
+        "bfloat16": [*chat_task, *small, "model.dtype=bfloat16", "sampling.temperature=0.7"],
+        "math": ["experiment=math", *tiny, *taught, "sampling.max_new_tokens=8"],
+        "fairness": ["experiment=fairness_hallucination", *tiny, *taught, "grpo.group_size=2"],
+    }
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    "name", ["selector", "lever_plus", "custom", "bfloat16", "math", "fairness"]
+)
+def test_no_healthy_recipe_is_stopped(train, recipes, name, seed):
+    run = train(*recipes[name], f"seed={seed}")
+    assert (run.summary["status"], run.findings("stop")) == ("finished", {})
+
+
+def test_a_solved_task_is_no_fault_even_when_it_starts_solved(train, chat_task, tmp_path):
+    rows = [
+        {"prompt": text, "completion": "get", "answer": "get"}
+        for text, _ in planted.labelled_rows()
+    ]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    easy = (
+        *chat_task,
+        f"data.train={tmp_path}/rows.json",
+        "reward.functions=[exact_match]",
+        "lora.r=0",
+    )
+    easy += (
+        "sampling.temperature=0.2",
+        "grpo.prompts_per_step=16",
+        "grpo.max_steps=4",
+        "grpo.lr=1e-4",
+    )
+    learned = train(*easy, "sft.max_steps=40")
+    for run in (learned, train(*easy, f"init_from={learned.path}")):
+        assert run.curve("groups/live") == [0] * 4
+        assert run.findings() == {}
+
+
+@pytest.mark.parametrize("name", ["selector", "custom"])
+def test_the_weights_are_the_same_with_the_checks_on_and_off(train, recipes, name):
+    torch.manual_seed(0)
+    on, state = train(*recipes[name], "doctor.probe_every=2"), torch.get_rng_state()
+    torch.manual_seed(0)
+    off = train(*recipes[name], "doctor.enabled=false")
+    assert on.last_weights().equal(off.last_weights())
+    assert on.untimed_steps() == off.untimed_steps()
+    assert state.equal(torch.get_rng_state())
+
+
+def test_the_first_two_steps_show_the_tokens_around_the_boundary(train, chat_task, capsys):
+    shown = train(*chat_task).summary["boundaries"]
+    assert [line.partition(":")[0] for line in shown] == ["GRPO step 1", "GRPO step 2"]
+    assert "t\\n', and the loss covers" in shown[0]
+    assert shown[0] in capsys.readouterr().err
+
+
+def test_the_command_estimates_a_run_and_trains_nothing(recipes, train, tmp_path, capsys):
+    for name in ("selector", "custom"):
+        command("doctor", *recipes[name], f"hydra.run.dir={tmp_path / name}")
+        estimate = Run(tmp_path / name).summary["estimate"]
+        assert {"collecting", "GRPO", "evaluating"} < set(estimate["seconds"])
+        assert min(estimate["seconds"].values()) > 0
+        assert 0.1 < estimate["gigabytes"]["memory"] < 50
+        assert "The run should take about" in capsys.readouterr().err
+        assert [file.name for file in (tmp_path / name).iterdir()] == ["summary.json"]
+    run = train(*recipes["custom"], folder=tmp_path / "custom")
+    before = run.files()
+    command("doctor", f"resume={run.path}")
+    assert run.files() == before
+
+
+def test_the_command_goes_on_until_it_knows_that_the_groups_are_dead(
+    chat_task, chat_files, tmp_path
+):
+    dead = (f"reward.functions=[{chat_files}/own.py:zero]", "grpo.prompts_per_step=2")
+    with pytest.raises(SystemExit) as stop:
+        command("doctor", *chat_task, *dead, "grpo.max_steps=99", f"hydra.run.dir={tmp_path}")
+    assert stop.value.code == 3
+    assert "dead_groups" in Run(tmp_path).findings("stop")
+
+
+def test_two_ranks_stop_together_and_wandb_gets_the_finding(tmp_path):
+    stalled = (*planted.write_stalled_file(tmp_path, 1, 100), "reward=hard_only")
+    ranks = ("trainer=ddp", "trainer.accelerator=cpu", f"hydra.run.dir={tmp_path}/run")
+    output = finish(start("train", *stalled, *ranks), status=3)
+    assert output.count("STOP dead_groups") == 1
+    assert "Traceback" not in output
+    summary = read_run(next(tmp_path.glob("run/wandb/offline-run-*/*.wandb")))["summary"]
+    assert (summary["status"], summary["findings"]) == ("stopped", "dead_groups")

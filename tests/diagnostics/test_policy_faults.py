@@ -1,0 +1,211 @@
+"""Each fault is planted in the policy of a real run, and has to be named."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from lever_grpo.groups import Sample
+from lever_grpo.policies.language.chooser import Chooser
+from lever_grpo.policies.language.head import Head
+from lever_grpo.policies.language.policy import LanguagePolicy
+from lever_grpo.policies.language.shared_path import SharedPath
+from lever_grpo.policies.language.vision.sight import Sight
+from lever_grpo.policies.selector.policy import SelectorPolicy
+from lever_grpo.stages.module import StageModule
+from tests.support import models, vision
+
+
+@pytest.fixture
+def wrap(monkeypatch):
+    """Replace a method by `change(original, self, ...)`."""
+
+    def patch(owner, name, change):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a, **k: change(original, *a, **k))
+
+    return patch
+
+
+@pytest.fixture(params=["language", "selector"])
+def either(request, chat_task, stored_task):
+    """A policy's class, and overrides for a short run of both stages."""
+    if request.param == "language":
+        return LanguagePolicy, [*chat_task, "sft.max_steps=3"]
+    return SelectorPolicy, [*stored_task, "rce.epochs=1", "rce.lr=3e-3", "grpo.lr=3e-3"]
+
+
+@pytest.fixture(scope="module")
+def image_task(tmp_path_factory, qwen_vl, chat_task):
+    folder = tmp_path_factory.mktemp("images")
+    rows = [
+        {"prompt": "get", "image": vision.write_image(folder / f"{i}.png", i)} for i in range(8)
+    ]
+    (folder / "rows.json").write_text(json.dumps(rows))
+    return [*chat_task, f"model.name={qwen_vl}", f"data.train={folder}/rows.json"]
+
+
+def test_log_probs_taken_from_generation(stopped, either, wrap):
+    def from_generation(score, self, examples, samples):
+        kept = [torch.tensor(one.log_probs) for own in samples for one in own]
+        return replace(score(self, examples, samples), log_probs=pad_sequence(kept, True))
+
+    wrap(either[0], "score", from_generation)
+    run = stopped("no_gradient", *either[1])
+    assert "come from generation" in run.findings()["no_gradient"]
+    assert not (run.path / "metrics.jsonl").exists()
+
+
+def test_a_connector_that_the_gradient_never_reaches(stopped, image_task, wrap):
+    wrap(Sight, "_features", lambda features, *a: features(*a).detach())
+    assert "of the connector" in stopped("no_gradient", *image_task).findings()["no_gradient"]
+
+
+@pytest.mark.parametrize("blind", ["sampler", "policy", "reference"])
+def test_an_image_left_out_of_one_pass_alone(stopped, image_task, wrap, blind):
+    now = ["policy"]
+
+    def during(name):
+        def run(method, *arguments):
+            now.append(name)
+            try:
+                return method(*arguments)
+            finally:
+                now.pop()
+
+        return run
+
+    def score(method, path, *arguments):
+        [policy] = policies
+        swapped = policy.reference and any(
+            w.data_ptr() == policy.reference[k].data_ptr() for k, w in policy._trained().items()
+        )
+        return during("reference" if swapped else "policy")(method, path, *arguments)
+
+    def features(method, *arguments):
+        seen = method(*arguments)
+        return seen - seen.detach() if policies and now[-1] == blind else seen
+
+    policies = set()
+    wrap(LanguagePolicy, "begin_stage", lambda begin, p, stage: policies.add(p) or begin(p, stage))
+    wrap(SharedPath, "generate", during("sampler"))
+    wrap(SharedPath, "score", lambda m, *a: score(m, *a) if policies else m(*a))
+    wrap(Sight, "_features", features)
+    message = stopped("media_ignored", *image_task).findings()["media_ignored"]
+    assert f"from the {blind}. The image or clip never arrives in 1 of the 3" in message
+
+
+def test_a_completion_cut_at_the_unpadded_prompts_length(stopped, chat_task, wrap):
+    def cut_wrongly(generate, self, examples, count, draws):
+        width, found = max(len(one.tokens) for one in examples), []
+        for row, sample in enumerate(generate(self, examples, count, draws)):
+            prompt = examples[row // count].tokens
+            padded = (0,) * (width - len(prompt)) + prompt + sample.actions
+            found.append(Sample(padded[len(prompt) :], sample.truncated))
+        return found
+
+    wrap(LanguagePolicy, "_generate", cut_wrongly)
+    assert (
+        "tokens of its prompt" in stopped("boundary_leak", *chat_task).findings()["boundary_leak"]
+    )
+
+
+def test_padding_counted_as_completion(stopped, chat_task, wrap):
+    def padded(samples, self):
+        return [Sample(one.actions[:3] + (models.END_OF_TURN,) * 3) for one in samples(self)]
+
+    wrap(Chooser, "samples", lambda samples, c: padded(samples, c) if c.limit == 8 else samples(c))
+    assert "2 end tokens" in stopped("boundary_leak", *chat_task).findings()["boundary_leak"]
+
+
+def test_a_mask_that_is_off_by_one(stopped, either, wrap):
+    def shifted(score, *arguments):
+        scores = score(*arguments)
+        return replace(scores, mask=scores.mask & (scores.mask.cumsum(1) > 1))
+
+    wrap(either[0], "score", shifted)
+    assert "mask covers" in stopped("boundary_leak", *either[1]).findings()["boundary_leak"]
+
+
+def test_a_temperature_on_one_side(stopped, chat_task, monkeypatch):
+    monkeypatch.setattr(
+        LanguagePolicy, "begin_stage", lambda self, _: setattr(self.head, "temperature", 1.0)
+    )
+    run = stopped("logprob_mismatch", *chat_task, "sampling.temperature=0.7")
+    assert "another temperature" in run.findings()["logprob_mismatch"]
+
+
+def test_dropout(stopped, chat_task, wrap, tmp_path):
+    wrap(Head, "logits", lambda logits, self, x: logits(self, torch.dropout(x, 0.1, bool(begun))))
+    wrap(LanguagePolicy, "begin_stage", lambda begin, *a: begun.append(1) or begin(*a))
+    begun = []
+    assert "dropout is on" in stopped("logprob_mismatch", *chat_task).findings()["logprob_mismatch"]
+
+
+def test_a_reference_taken_before_pretraining(stopped, either, wrap):
+    first = {}
+    wrap(either[0], "take_reference", lambda take, p, *_: take(p, first.setdefault(p, p.weights())))
+    run = stopped("reference_mismatch", *either[1], "checkpoint.metric=examples")  # keeps the last
+    assert "taken before pretraining" in run.findings()["reference_mismatch"]
+    assert {step["stage"] for step in run.steps()} == {"pretrain"}
+
+
+def test_a_reference_that_moves(stopped, chat_task, monkeypatch):
+    def share(self, weights=None):
+        self.reference = {name: weight.data for name, weight in self._trained().items()}
+
+    monkeypatch.setattr(LanguagePolicy, "take_reference", share)
+    assert (
+        "have moved" in stopped("reference_mismatch", *chat_task).findings()["reference_mismatch"]
+    )
+
+
+def test_an_optimiser_without_the_weights(stopped, either, wrap):
+    def of_copies(configure, self):
+        self._trained = lambda: [torch.nn.Parameter(torch.zeros(1))]
+        optimizer = configure(self)
+        del self._trained
+        return optimizer
+
+    wrap(StageModule, "configure_optimizers", of_copies)
+    assert len(stopped("weights_unchanged", *either[1]).steps()) == 2
+
+
+def test_updates_that_are_lost_to_rounding(stopped, chat_task):
+    stopped("weights_unchanged", *chat_task, "grpo.lr=1e-13")
+
+
+def test_a_penalty_that_counts_the_prompt_leaves_answers_of_one_token(train, chat_task, wrap):
+    def steer(method, self, logits):
+        prompt_counts = torch.ones_like(logits).index_fill(1, self._end_ids, 0)  # a long prompt's
+        return method(self, logits - self.settings.presence_penalty * prompt_counts)
+
+    settings = (*chat_task, "sampling.presence_penalty=20", "grpo.max_steps=4")
+    assert "short_completions" not in train(*settings).findings()
+    wrap(Chooser, "_steer", steer)
+    assert "have 1.0 tokens" in train(*settings).findings("warn")["short_completions"]
+
+
+@pytest.fixture(scope="module")
+def after_sft(train, chat_task):
+    return train(*chat_task, "sft.max_steps=2", "grpo.max_steps=0")
+
+
+def test_an_adapter_trained_on_another_template(train, chat_task, chat_model, after_sft, tmp_path):
+    other = shutil.copytree(chat_model, tmp_path / "model")
+    (other / "chat_template.jinja").write_text(
+        models.CHAT_TEMPLATE.replace("m.role }}", "m.role }}:")
+    )
+    adapter = train(*chat_task, f"model.name={other}", "sft.max_steps=2", "grpo.max_steps=0").path
+    (adapter / "export" / "lever_grpo.yaml").unlink()  # as from another trainer
+    message = train(*chat_task, f"init_from={adapter}/export").findings()["template_mismatch"]
+    assert "another chat template" in message
+    assert "template_mismatch" not in train(*chat_task, f"init_from={after_sft.path}").findings()
+
+
+def test_an_adapter_trained_under_other_chat_settings(train, chat_task, after_sft):
+    run = train(*chat_task, f"init_from={after_sft.path}", "chat.system=Hello")
+    assert "'system" in run.findings("warn")["template_mismatch"]

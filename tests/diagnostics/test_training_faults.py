@@ -1,0 +1,134 @@
+"""Faults that are planted in a real run's data, rewards or settings."""
+
+import pytest
+
+from lever_grpo.stages import plan
+from tests.support import planted
+from tests.support.commands import Run, command
+
+
+@pytest.fixture
+def paid(chat_task, chat_files):
+    def overrides(*names):
+        functions = ",".join(f"{chat_files}/own.py:{name}" for name in names)
+        return [*chat_task, f"reward.functions=[{functions}]", "grpo.prompts_per_step=16"]
+
+    return overrides
+
+
+def test_the_run_that_would_not_learn_is_stopped_before_any_training(stopped, train, tmp_path):
+    stalled = planted.write_stalled_file(tmp_path)
+    run = stopped("dead_groups", *stalled, "reward=hard_plus_soft")
+    message = run.findings()["dead_groups"]
+    assert "of the 544 stored groups" in message
+    assert "of 4,352 samples are correct" in message
+    assert not (run.path / "metrics.jsonl").exists()
+    advice = message.split()[-1]
+    assert not train(*stalled, advice, "rce.epochs=0", "grpo.max_steps=1").findings("stop")
+
+
+def test_few_live_groups_get_a_warning(train, tmp_path):
+    few = planted.write_stalled_file(tmp_path, correct=10, queries=100)
+    run = train(*few, "reward=hard_plus_soft", "rce.epochs=0", "grpo.max_steps=1")
+    assert "all wrong" in run.findings("warn")["dead_groups"]
+
+
+def test_48_dead_groups_stop_an_online_run_which_can_then_go_on(stopped, paid, capsys):
+    run = stopped("dead_groups", *paid("zero"), "grpo.max_steps=5")
+    assert len(run.steps()) == 3
+    assert "STOP dead_groups: Only 0 of the last 48 groups" in capsys.readouterr().err
+    command("train", f"resume={run.path}", "doctor.on_fault=warn")
+    assert (run.summary["status"], len(run.steps())) == ("finished", 5)
+    assert "dead_groups" in run.findings("stop")
+
+
+def test_a_constant_reward_is_not_taken_for_a_solved_task(stopped, paid):
+    assert "so does nonsense" in stopped("dead_groups", *paid("one")).findings()["dead_groups"]
+
+
+def test_identical_samples_are_told_apart(stopped, paid):
+    found = stopped("dead_groups", *paid("exact"), "sampling.top_p=0.001").findings()
+    assert "48 identical samples" in found["dead_groups"]
+    assert "100% of the last 16 groups all samples are the same" in found["entropy_collapse"]
+
+
+def test_a_task_missing_from_the_batches(stopped, chat_task, monkeypatch):
+    draw = plan._epoch
+    monkeypatch.setattr(plan, "_epoch", lambda own, _, rng: draw({"a": own["a"]}, {"a": 4}, rng))
+    run = stopped("task_missing", *chat_task, "data.task_column=kind")
+    assert "By task: a 8, b 0" in run.findings()["task_missing"]
+
+
+def test_rewards_that_stop_coming(stopped, paid):
+    run = stopped("reward_failures", *paid("mostly_down"), "grpo.max_steps=9")
+    assert "32 of the last 48 groups were not scored" in run.findings()["reward_failures"]
+
+
+def test_a_judge_that_is_down(stopped, chat_task, server):
+    server.interfere = lambda request: (500, "{}")
+    judge = ("reward.functions=[judge]", "judge.name=x", f"judge.base_url={server.url}")
+    stopped("reward_failures", *chat_task, *judge, "judge.retries=0")
+
+
+@pytest.mark.parametrize(
+    ("weights", "idle"), [("1,1,0", ["zero"]), ("1e-5,0,0", []), ("1e-5,0,1", ["letters"])]
+)
+def test_a_term_that_is_constant_or_vanishingly_small(train, paid, weights, idle):
+    run = train(*paid("letters", "zero", "by_split"), f"reward.weights=[{weights}]")
+    assert [x["topic"] for x in run.summary["findings"] if x["code"] == "reward_failures"] == idle
+
+
+def test_the_third_non_finite_step_stops_the_run(stopped, stored_task, tmp_path):
+    (tmp_path / "own.py").write_text("def f(rewards):\n    return rewards * float('nan')\n")
+    own = ("advantage=centered", f"advantage.name={tmp_path}/own.py:f")
+    run = stopped("diverged", *stored_task, *own, "rce.epochs=0")
+    assert len(run.steps()) == 3
+    assert run.last_weights().isfinite().all()
+
+
+def test_a_runaway_policy(train, stored_task):
+    run = train(*stored_task, "rce.epochs=0", "grpo.lr=1", "clip.low=0.01", "doctor.clipped=0.3")
+    assert "KL from the reference" in run.findings("warn")["diverged"]
+    assert "ratios are clipped" in run.findings("warn")["diverged"]
+
+
+def test_a_kl_term_that_drowns_the_reward(train, stored_task, chat_task):
+    for task in ([*stored_task, "rce.epochs=0", "grpo.lr=1e-3"], [*chat_task, "grpo.max_steps=5"]):
+        assert "kl_dominates" in train(*task, "kl.beta=100").findings("warn")
+        assert "kl_dominates" not in train(*task).findings()
+
+
+def test_training_that_changes_no_decision(train, stored_task):
+    run = train(*stored_task, "rce.epochs=0", "grpo.lr=1e-8")
+    assert "0.0% of 12 greedy validation outputs" in run.findings("warn")["policy_static"]
+
+
+def test_answers_that_never_end(train, paid):
+    found = train(*paid("letters"), "sampling.max_new_tokens=2").findings("warn")["truncated"]
+    assert "were cut off at 2 tokens" in found
+    assert "median target has" in found
+
+
+def test_training_reward_up_while_validation_falls(train, paid, chat_files):
+    files = [
+        f"data.{k}={chat_files}/{v}.jsonl" for k, v in {"train": "first", "val": "rest"}.items()
+    ]
+    run = train(*paid("by_split"), *files, "data.max_val=40", "grpo.max_steps=12", "grpo.lr=0.03")
+    assert "since step 0" in run.findings("warn")["overfitting"]
+
+
+def test_test_rows_in_the_training_data(train, chat_task, chat_files, text_task, tmp_path):
+    run = train(*chat_task, f"data.test={chat_files}/rest.jsonl", "grpo.max_steps=0")
+    assert "Dropped 40 training rows" in run.findings("warn")["data_leak"]
+    test = planted.write_csv(tmp_path / "test.csv", planted.labelled_rows()[:5])
+    run = train(*text_task, f"data.test={test}", "rce.epochs=0", "grpo.epochs=0")
+    assert "Dropped 5 training rows" in run.findings("warn")["data_leak"]
+
+
+def test_a_stopped_job_does_not_end_a_multirun(tmp_path):
+    stalled = (*planted.write_stalled_file(tmp_path, 1, 100), "rce.epochs=0", "grpo.max_steps=1")
+    arms = ("reward=hard_only,hard_plus_gtprob", "logger=none", f"hydra.sweep.dir={tmp_path}/sweep")
+    with pytest.raises(SystemExit) as stop:
+        command("train", "--multirun", *stalled, *arms)
+    assert stop.value.code == 3
+    assert [Run(tmp_path / "sweep" / n).summary["status"] for n in "01"] == ["stopped", "finished"]
