@@ -1,82 +1,56 @@
-"""A GRPO step of ours against one of TRL's, each in a process of its own. Needs `pip install trl`.
+"""A GRPO step of ours against one of TRL's, on four shapes. Needs `pip install trl`.
 
     python benchmarks/trl_speed.py --out OUT
 
-Both get the same model, LoRA, precision, prompts, lengths and beta, and random rewards. No two
-prompts begin alike. A step includes sampling and rewards, and the first step is not counted.
+Both get the same model, LoRA, precision, threads, prompts, lengths and beta, and random rewards. A
+step includes sampling and rewards. TRL reads no video, so that shape is set against our plain path.
 """
 
 import argparse
 import itertools
 import json
-import random
-import subprocess
-import sys
 import time
+from collections import Counter
 from pathlib import Path
-from statistics import median
+from typing import Any
 
 import torch
-from transformers import AutoTokenizer, TrainerCallback
+from shapes import BETA, SHAPES, TEXT_MODEL, VISION_MODEL, Shape, noise, write_rows
+from timed import Steps, ours, timed
 
-from lever_grpo.runs.folder import RunFolder
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPTS, GROUP, PROMPT_TOKENS, NEW_TOKENS, BETA = 2, 8, 250, 32, 0.04
-
-
-def noise(completions: list[str], **_: object) -> list[float]:
-    return [random.random() for _ in completions]
+# What our default trains: attention in the language model, and any connector.
+_ADAPTED = r"(?!.*vis(ion|ual)).*\.[qkvo]_proj|.*(modality_projection\.proj|merger\.mlp\.[02])"
 
 
-def write_prompts(path: Path, count: int) -> None:
-    tokenizer, rng = AutoTokenizer.from_pretrained(MODEL), random.Random(0)
-    words = [tokenizer.decode([token]) for token in range(1000, 5000)]
-    words = [
-        w for w in words if w[0] == " " and w[1:].isalpha() and len(tokenizer(w).input_ids) == 1
-    ]
-    prompts = ["".join(rng.sample(words, PROMPT_TOKENS)) for _ in range(count)]
-    assert {len(tokenizer(prompt).input_ids) for prompt in prompts} == {PROMPT_TOKENS}
-    path.write_text(json.dumps([{"prompt": prompt} for prompt in prompts]))
-
-
-def our_steps(out: Path, steps: int) -> list[float]:
-    from runs import train  # not at the top: training imports this file, for `noise`
-
-    settings = f"""
-        experiment=custom model.name={MODEL} logger=none data.max_val=1 data.max_test=1
-        kl.beta={BETA} grpo.max_steps={steps}
-        grpo.prompts_per_step={PROMPTS} grpo.group_size={GROUP}
-        sampling.min_new_tokens={NEW_TOKENS} sampling.max_new_tokens={NEW_TOKENS}
-    """
-    files = [
-        f"data.train={out}/prompts.json",
-        f"reward.functions=[{Path(__file__).resolve()}:noise]",
-    ]
-    run = train(out / "ours", [*settings.split(), *files])
-    return [step["time/step"] for step in RunFolder(run).logged_steps()]
-
-
-def trl_steps(out: Path, steps: int) -> list[float]:
-    from datasets import Dataset
+def trl(folder: Path, shape: Shape, model: str, steps: int) -> Steps:
+    """At its fastest without vLLM: one batch, SDPA, no checkpointing, and nothing saved."""
+    from datasets import Dataset, Image
     from peft import LoraConfig
+    from transformers import AutoProcessor, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    times, on_gpu = [], torch.cuda.is_available()
+    on_gpu, times, sampling = torch.cuda.is_available(), [], Counter[int]()
 
     class Clock(TrainerCallback):
         def on_train_begin(self, *_: object, **__: object) -> None:
+            torch.zeros(1, device="cuda" if on_gpu else "cpu").item()  # waits for the device
             times.append(time.perf_counter())
 
         on_step_end = on_train_begin
 
+    class Trainer(GRPOTrainer):
+        def _generate(self, *arguments: Any, **options: Any) -> Any:
+            began, found = time.perf_counter(), super()._generate(*arguments, **options)
+            sampling[len(times)] += time.perf_counter() - began
+            return found
+
     settings = GRPOConfig(
-        str(out / "trl"),
+        str(folder / "trl"),
         max_steps=steps,
-        per_device_train_batch_size=PROMPTS * GROUP,
-        num_generations=GROUP,
-        max_completion_length=NEW_TOKENS,
-        generation_kwargs={"min_new_tokens": NEW_TOKENS},
+        per_device_train_batch_size=shape.prompts * shape.group,
+        num_generations=shape.group,
+        max_completion_length=shape.new_tokens,
+        generation_kwargs={"min_new_tokens": shape.new_tokens},
         beta=BETA,
         gradient_checkpointing=False,
         bf16=on_gpu,
@@ -85,28 +59,52 @@ def trl_steps(out: Path, steps: int) -> list[float]:
         save_strategy="no",
         report_to="none",
     )
-    lora = LoraConfig(r=16, lora_alpha=32, target_modules=["q_proj", "k_proj", "v_proj", "o_proj"])
-    rows = Dataset.from_list(json.loads((out / "prompts.json").read_text()))
-    GRPOTrainer(MODEL, noise, settings, rows, peft_config=lora, callbacks=[Clock()]).train()
-    return [end - start for start, end in itertools.pairwise(times)]
+    rows, processor = Dataset.from_list(json.loads((folder / "rows.json").read_text())), None
+    if shape.medium:
+        rows, processor = rows.cast_column("image", Image()), AutoProcessor.from_pretrained(model)
+        processor.image_processor.do_image_splitting = False  # one tile, as we have
+        processor.tokenizer.padding_side = "left"
+    lora = LoraConfig(r=16, lora_alpha=32, target_modules=_ADAPTED)
+    Trainer(
+        model, noise, settings, rows, None, processor, peft_config=lora, callbacks=[Clock()]
+    ).train()
+    return [
+        {"time/step": end - start, "time/sample": sampling[step]}
+        for step, (start, end) in enumerate(itertools.pairwise(times), 1)
+    ]
+
+
+def compare(name: str, folder: Path, model: str, steps: int) -> str:
+    shape, rows = SHAPES[name], folder / "rows.json"
+    folder.mkdir(parents=True, exist_ok=True)
+    write_rows(rows, shape, model, shape.prompts * steps + 2)
+    overrides = shape.overrides(model, rows, steps)
+    own = timed(folder / "ours.json", ours, folder / "ours", overrides)
+    if shape.medium == "video":
+        plain = [*overrides, "execution.attention=sdpa", "doctor.enabled=false"]
+        other = timed(folder / "plain.json", ours, folder / "plain", plain)
+    else:
+        other = timed(folder / "trl.json", trl, folder, shape, model, steps)
+    cells = [
+        f"{one.seconds():.2f} s ({one.seconds('sample'):.2f} sampling), {one.gigabytes:.1f} GB"
+        for one in (own, other)
+    ]
+    ratios = f"{other.seconds() / own.seconds():.1f} | {own.gigabytes / other.gigabytes:.2f}"
+    return f"| {name} | {' | '.join(cells)} | {ratios} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--trl-only", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--steps", type=int, default=4, help="the first is not counted")
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--text-model", default=TEXT_MODEL)
+    parser.add_argument("--vision-model", default=VISION_MODEL)
     args = parser.parse_args()
-    out = args.out.resolve()
-    if args.trl_only:
-        (out / "trl.json").write_text(json.dumps(trl_steps(out, args.steps)))
-        return
-    out.mkdir(parents=True)
-    write_prompts(out / "prompts.json", PROMPTS * args.steps + 2)
-    ours = median(our_steps(out, args.steps)[1:])
-    subprocess.run([sys.executable, *sys.argv, "--trl-only"], check=True, stdout=sys.stderr)
-    theirs = median(json.loads((out / "trl.json").read_text())[1:])
-    print(f"Median step: ours {ours:.1f} s, TRL {theirs:.1f} s, {theirs / ours:.1f} times as fast.")
+    print("| shape | ours | TRL | step rate | memory |\n|---|---|---|---|---|", flush=True)
+    for name in args.shapes:
+        model = args.vision_model if SHAPES[name].medium else args.text_model
+        print(compare(name, args.out.resolve() / name, model, args.steps), flush=True)
 
 
 if __name__ == "__main__":

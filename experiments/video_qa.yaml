@@ -19,8 +19,9 @@ sft:
   max_steps: 40
   lr: 1.0e-3
   prompts_per_step: 4
+  eval_every: 20
 grpo:
-  max_steps: 20
+  max_steps: 12
   lr: 2.0e-4
   group_size: 4
-  eval_every: 10
+  eval_every: 6

@@ -21,7 +21,7 @@ def recipes(text_task, stored_task, chat_task, chat_model, smol_vlm):
         "custom": [*chat_task, *small, "sft.max_steps=3"],
         "bfloat16": [*chat_task, *small, "model.dtype=bfloat16", "sampling.temperature=0.7"],
         "math": ["experiment=math", *tiny, *taught, "sampling.max_new_tokens=8"],
-        "fairness": ["experiment=fairness_hallucination", *tiny, *taught, "grpo.group_size=2"],
+        "fairness": ["experiment=fairness_hallucination", *tiny, *taught, "sft.max_steps=90"],
     }
 
 

@@ -9,9 +9,9 @@ from tests.support.commands import composed
 TEXTS = ["buy biga", "fix the old thing, please, and then ship it", "get", "buy biga"]
 
 
-def policy_of(model, *overrides, start=None):
+def policy_of(model, *overrides, start=None, device="cpu"):
     settings = ("experiment=custom", f"model.name={model}", "sampling.max_new_tokens=8", *overrides)
-    return ModelSource(composed(*settings), start).policy(torch.device("cpu"))
+    return ModelSource(composed(*settings), start).policy(torch.device(device))
 
 
 def disturbed(policy, size=0.05):
@@ -31,7 +31,7 @@ def prompts_of(policy, texts=TEXTS):
 
 def gradient(policy, scores):
     weights = [weight for weight in policy.parameters() if weight.requires_grad]
-    signs = torch.linspace(-1, 2, len(scores.mask))[:, None]
+    signs = torch.linspace(-1, 2, len(scores.mask), device=scores.mask.device)[:, None]
     loss = (signs * scores.log_probs + scores.entropy)[scores.mask].sum()
     return torch.cat([one.flatten() for one in torch.autograd.grad(loss, weights)])
 

@@ -50,8 +50,8 @@ def _save(folder, config, processor):
     return folder
 
 
-def save_qwen_vl(folder):
-    tokenizer, size = _tokenizer(QWEN_TOKENS), {"shortest_edge": 28**2, "longest_edge": 168**2}
+def save_qwen_vl(folder, side=168):
+    tokenizer, size = _tokenizer(QWEN_TOKENS), {"shortest_edge": 28**2, "longest_edge": side**2}
     frames = [f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video")]
     processor = transformers.Qwen2_5_VLProcessor(
         transformers.Qwen2VLImageProcessor(size=size),

@@ -25,12 +25,12 @@ SIZES = {"train": 80, "val": 24, "test": 64}
 
 def draw(folder: Path, rng: np.random.Generator) -> Rows:
     return {
-        split: [_clip(folder / f"{split}{number}.mp4", rng) for number in range(size)]
+        split: [draw_clip(folder / f"{split}{number}.mp4", rng) for number in range(size)]
         for split, size in SIZES.items()
     }
 
 
-def _clip(path: Path, rng: np.random.Generator) -> dict[str, Any]:
+def draw_clip(path: Path, rng: np.random.Generator) -> dict[str, Any]:
     shown = rng.permutation(len(_ACTIONS))[: rng.choice([1, 2, 2])].tolist()
     length, backdrop, frames = _FRAMES // len(shown), ground(rng), []
     for _, colour, shape, way in (_ACTIONS[action] for action in shown):

@@ -186,7 +186,7 @@ def test_bad_rows_are_skipped_and_counted_if_asked(train, task, folder, tmp_path
 
 
 def test_a_prompt_is_never_cut_through_its_media(task):
-    assert "and the limit is 25" in refusal("train", *task, "chat.max_prompt_tokens=25")
+    assert "and the limit is 20" in refusal("train", *task, "chat.max_prompt_tokens=20")
 
 
 def test_the_sample_data_trains(train, smol_vlm):

@@ -1,0 +1,78 @@
+"""The shapes of a GRPO step that the speed benchmarks time, and rows that have them."""
+
+import json
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from transformers import AutoTokenizer
+
+from lever_grpo.tasks.drawing import SIDE
+from lever_grpo.tasks.video_qa.sample_data import write_clip
+
+TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VISION_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+BETA = 0.04
+
+
+@dataclass(frozen=True)
+class Shape:
+    prompts: int
+    prompt_tokens: int  # of text, beside any medium and its chat template
+    new_tokens: int
+    group: int = 8
+    medium: str | None = None
+
+    def overrides(self, model: str, rows: Path, steps: int) -> list[str]:
+        """`experiment=custom` as it stands, but that no medium is kept from an earlier step."""
+        return f"""
+            experiment=custom model.name={model} data.train={rows} logger=none media.cache_gb=0
+            reward.functions=[{Path(__file__).resolve()}:noise] kl.beta={BETA}
+            data.max_val=1 data.max_test=1 grpo.max_steps={steps}
+            grpo.prompts_per_step={self.prompts} grpo.group_size={self.group}
+            sampling.min_new_tokens={self.new_tokens} sampling.max_new_tokens={self.new_tokens}
+        """.split()
+
+
+SHAPES = {
+    "long_prompt": Shape(2, 250, 32),
+    "long_answer": Shape(2, 50, 128),
+    "image": Shape(1, 19, 24, medium="image"),
+    "video": Shape(1, 19, 24, group=4, medium="video"),
+}
+
+
+def noise(completions: list[object], **_: object) -> list[float]:
+    return [random.random() for _ in completions]
+
+
+def write_rows(path: Path, shape: Shape, model: str, count: int) -> None:
+    """No two prompts begin alike, and no two share a medium."""
+    tokenizer, rng = AutoTokenizer.from_pretrained(model), np.random.default_rng(0)
+    pieces = [tokenizer.decode([token]) for token in range(min(len(tokenizer), 5000))]
+    words = [piece for piece in pieces if piece[:1] == " " and piece[1:].isascii()]
+    words = [word for word in words if word[1:].isalpha()]
+    rows = []
+    for number in range(count):
+        ids = tokenizer.encode(
+            "".join(rng.choice(words, shape.prompt_tokens)), add_special_tokens=False
+        )
+        text = tokenizer.decode(ids[: shape.prompt_tokens])
+        if shape.medium is None:
+            rows.append({"prompt": text})
+            continue
+        medium = _write_medium(path.with_name(str(number)), shape.medium, rng)
+        rows.append({"prompt": [{"role": "user", "content": text}], shape.medium: str(medium)})
+    path.write_text(json.dumps(rows))
+
+
+def _write_medium(stem: Path, kind: str, rng: np.random.Generator) -> Path:
+    blocks = rng.integers(256, size=(8, 8, 8, 3), dtype=np.uint8)
+    frames = [Image.fromarray(one).resize((SIDE, SIDE)) for one in blocks]
+    if kind == "image":
+        frames[0].resize((512, 512)).save(path := stem.with_suffix(".png"))
+    else:
+        write_clip(path := stem.with_suffix(".mp4"), frames, fps=1)  # 4 frames are read
+    return path

@@ -1,0 +1,58 @@
+"""What only a GPU can show."""
+
+import pytest
+import torch
+
+from lever_grpo.policies.language.shared_path import SharedPath
+from tests.support import vision
+from tests.support.commands import Run, command, read_lines
+from tests.support.language import disturbed, gradient, policy_of
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+GPU = "trainer=gpu"
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-3), ("bfloat16", 0.15)])
+@pytest.mark.parametrize("family", ["chat_model", "qwen_vl", "smol_vlm"])
+def test_fast_and_plain_agree(request, family, dtype, tolerance, tmp_path):
+    model, found, samples = request.getfixturevalue(family), [], None
+    clip = vision.write_video(tmp_path / "a.mp4", [vision.noise(n) for n in range(6)])
+    media = [{"image": vision.write_image(tmp_path / "a.png")}, {"video": clip}]
+    for attention in ("shared", "sdpa"):
+        settings = (f"model.dtype={dtype}", f"execution.attention={attention}")
+        policy = disturbed(policy_of(model, *settings, device="cuda"), 0.01)
+        assert isinstance(policy.path, SharedPath) == (attention == "shared")
+        prompts = [vision.prompt_of(policy, text) for text in ("get", "fix the old thing")]
+        prompts += [vision.prompt_of(policy, **one) for one in media if family != "chat_model"]
+        samples = samples or policy.sample(prompts, 4, seeds=range(len(prompts)))
+        scores = policy.score(prompts, samples)
+        found.append((scores.log_probs[scores.mask], gradient(policy, scores)))
+    (fast, fast_gradient), (plain, plain_gradient) = found
+    sampled = torch.tensor([value for own in samples for one in own for value in one.log_probs])
+    assert (fast - plain).abs().mean() < tolerance
+    assert (sampled.cuda() - plain).abs().mean() < tolerance
+    assert (fast_gradient - plain_gradient).norm() < 2 * tolerance * plain_gradient.norm()
+
+
+@pytest.mark.parametrize("more", ["lora.r=8", "lora.r=0 execution.gradient_checkpointing=true"])
+def test_a_chat_model_learns_in_bfloat16_resumes_and_predicts(
+    train, chat_task, chat_files, more, tmp_path
+):
+    run = train(*chat_task, GPU, *more.split(), "sft.max_steps=1", "grpo.max_steps=5")
+    command("train", f"resume={run.path}", GPU, "grpo.max_steps=40")
+    rewards = run.curve("reward/mean")
+    assert sum(rewards[-5:]) / 5 > sum(rewards[:5]) / 5 + 0.2
+    files = (f"input={chat_files}/rest.jsonl", f"output={tmp_path}/out.jsonl")
+    command("predict", f"run={run.path}", "trainer.accelerator=gpu", *files)
+    assert len(read_lines(tmp_path / "out.jsonl")) == 40
+
+
+def test_the_selector_learns(train, text_task):
+    online = ("rce.epochs=2", "rce.lr=1e-3", "grpo.lr=3e-3", "grpo.online_steps=10")
+    scores = train(*text_task, GPU, *online).summary["eval"]
+    assert scores["grpo"]["accuracy"] > scores["similarity"]["accuracy"] + 0.3
+
+
+def test_the_doctor_estimates_gpu_memory(chat_task, tmp_path):
+    command("doctor", *chat_task, GPU, f"hydra.run.dir={tmp_path}")
+    assert Run(tmp_path).summary["estimate"]["gigabytes"]["GPU memory"] > 0
