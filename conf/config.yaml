@@ -13,6 +13,7 @@ defaults:
   - segmenter: null
   - image_encoder: null
   - experiment: selector
+  - sweep: null
   - override hydra/job_logging: none
 
 seed: 0 # the first weights, the order of the data, and sampling
@@ -69,6 +70,12 @@ checkpoint:
   metric: reward # the validation metric that picks each stage's weights
   every_seconds: 60
 
+sweep: # sweep=NAME fills these in
+  name: null
+  arm: null # the one of `arms` that this job runs
+  arms: {} # for each name, a line of overrides
+  parts: {} # for those lines to share, by interpolation
+
 doctor:
   enabled: true
   on_fault: stop # or warn, which reports a fault and goes on
@@ -87,6 +94,9 @@ doctor:
   kl_gradient: 1.0 # the KL term's gradient norm over the reward's
 
 hydra:
+  callbacks:
+    whereabouts:
+      _target_: lever_grpo.commands.multirun.Whereabouts
   hydra_logging: # Hydra's own lines, without every library's
     root:
       level: WARNING

@@ -4,7 +4,7 @@ import importlib
 import runpy
 import sys
 
-COMMANDS = ("train", "doctor", "collect", "evaluate", "predict")
+COMMANDS = ("train", "doctor", "collect", "evaluate", "predict", "compare")
 
 
 def main() -> None:

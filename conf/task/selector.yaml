@@ -2,6 +2,7 @@
 task: selector
 
 data:
+  sample: labels # without data.train, the generated rows have one label each, or ten `votes`
   rollouts: null # stored groups: the output of `collect`, or a Lever-Plus file
   embeddings: null # one [N, d] tensor whose rows the ids in data.rollouts name
   keep_fallback: false # keep selections whose vqa_eval_mode is "fallback"

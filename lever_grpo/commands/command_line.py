@@ -3,9 +3,10 @@
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import hydra
 from hydra.core.config_store import ConfigStore
@@ -17,11 +18,12 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from lever_grpo import console
 from lever_grpo.commands.job import OF_THIS_MACHINE, Job
+from lever_grpo.commands.multirun import Naming, Whereabouts, key_of, with_its_arm
 from lever_grpo.config.files import CONF, register
 from lever_grpo.config.keys import unknown_key
 from lever_grpo.config.paths import with_absolute_paths
 from lever_grpo.errors import Stopped, Terminated, UserError
-from lever_grpo.runs.folder import stored_settings
+from lever_grpo.runs.folder import Place, RunFolder, stored_settings
 
 _COMMAND_KEYS = ("run", "input", "output")
 _AS_STORED = "as_stored"
@@ -29,44 +31,68 @@ _STOPPED = 3
 _MISTAKES = (UserError, HydraException, OmegaConfBaseException, OSError)
 
 
-def main(config_name: str, run: Callable[[Job], None]) -> None:
-    """Run a command. A mistake of the user's ends it with one message and status 1."""
+def main(
+    config_name: str,
+    run: Callable[[Job], float | None],
+    after_multirun: Callable[[Path], None] = lambda folder: None,
+) -> None:
+    """Run a command. A mistake of the user's ends it with one message and status 1.
+
+    What `run` returns is what a sweeper such as Optuna's maximises.
+    """
     register()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra's own errors reach the handler below
 
     @hydra.main(config_path=str(CONF), config_name=config_name, version_base="1.3")
-    def start(composed: DictConfig) -> None:
+    def start(composed: DictConfig) -> float | None:
         try:
-            run(_job(composed))
-        except Stopped:
-            if HydraConfig.get().mode == RunMode.MULTIRUN:
-                raise  # Hydra runs the other jobs first
-            _exit_stopped()
-        except _MISTAKES as error:
-            if HydraConfig.get().mode == RunMode.MULTIRUN:
+            return run(_job(composed, naming))
+        except (Stopped, *_MISTAKES) as error:
+            if HydraConfig.get().mode != RunMode.MULTIRUN:
+                _exit_with(error)
+            if not isinstance(error, Stopped):
                 console.warn(f"This job failed: {_explain(error)}")
-                raise  # Hydra runs the other jobs first
-            _exit_with(error)
+                _note_failure(_explain(error))
+            raise  # Hydra runs the other jobs first
 
     try:
+        (naming := Naming.of_command()).register()
         _compose_as_stored()
-        start()
-    except Stopped:
-        _exit_stopped()
-    except _MISTAKES as error:
+        with _ending_a_multirun(after_multirun):
+            start()
+    except (Stopped, *_MISTAKES) as error:
         _exit_with(error)
     except (KeyboardInterrupt, Terminated) as stop:
         console.say("Interrupted. The cache and the last checkpoint are kept.")
         sys.exit(143 if isinstance(stop, Terminated) else 130)
 
 
-def _exit_stopped() -> None:
-    sys.exit(_STOPPED if console.is_first_rank() else 0)
+@contextmanager
+def _ending_a_multirun(end: Callable[[Path], None]) -> Iterator[None]:
+    """Hydra raises a job's error once all have run, and then skips its own callback for the end."""
+    Whereabouts.folder, failure = None, None
+    try:
+        yield
+    except Exception as error:
+        failure = error
+    if Whereabouts.folder:
+        end(Whereabouts.folder)
+    if failure:
+        raise failure
 
 
-def _exit_with(error: Exception) -> None:
+def _note_failure(message: str) -> None:
+    """So that a job whose settings were refused is not simply missing from the comparison."""
+    folder = RunFolder(HydraConfig.get().runtime.output_dir)
+    if not any(folder.path.iterdir()):
+        folder.write_summary({"status": "failed", "error": message, "findings": []})
+
+
+def _exit_with(error: Exception) -> NoReturn:
     # Every rank has the same error. Lightning would kill the first one if another failed earlier.
-    sys.exit(f"Error: {_explain(error)}" if console.is_first_rank() else 0)
+    if not console.is_first_rank():
+        sys.exit(0)
+    sys.exit(_STOPPED if isinstance(error, Stopped) else f"Error: {_explain(error)}")
 
 
 def _compose_as_stored() -> None:
@@ -84,21 +110,24 @@ def _compose_as_stored() -> None:
         sys.argv.insert(first, f"experiment={_AS_STORED}")
 
 
-def _job(composed: DictConfig) -> Job:
-    context = HydraConfig.get()
+def _job(composed: DictConfig, naming: Naming) -> Job:
+    context, (composed, overrides) = HydraConfig.get(), with_its_arm(composed)
     values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     own = _COMMAND_KEYS if context.job.config_name != "config" else ()
     arguments = {key: values.pop(key) for key in own if key in values}
-    keys = [re.split("[=@]", override.lstrip("+~"))[0] for override in context.overrides.task]
     experiment = context.runtime.choices.get("experiment")
     implied = [*arguments, *(["experiment"] if experiment == _AS_STORED else [])]
     return Job(
         values=with_absolute_paths(values),
-        typed=[key for key in keys if key not in implied],
+        typed=[key for key in map(key_of, overrides) if key not in implied],
         arguments=arguments,
         folder=Path(context.runtime.output_dir),
         experiment=experiment,
-        in_multirun=context.mode == RunMode.MULTIRUN,
+        place=Place(
+            Path(context.sweep.dir).absolute(), naming.name(context.overrides.task), context.job.num
+        )
+        if context.mode == RunMode.MULTIRUN
+        else None,
     )
 
 

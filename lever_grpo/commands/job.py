@@ -10,6 +10,7 @@ from lever_grpo.config.keys import is_within
 from lever_grpo.config.parse import parse, refuse_idle
 from lever_grpo.config.schema import Config
 from lever_grpo.errors import UserError
+from lever_grpo.runs.folder import Place
 
 OF_THIS_MACHINE = ("cache_dir", "overwrite", "trainer")
 
@@ -21,7 +22,7 @@ class Job:
     arguments: dict[str, Any]  # the command's own keys
     folder: Path
     experiment: str | None
-    in_multirun: bool
+    place: Place | None
 
     def required(self, key: str, example: str) -> str:
         if self.arguments.get(key) is None:
@@ -33,7 +34,7 @@ class Job:
         values = self.values if stored is None else _overlay(stored, self.values, self.typed)
         config = parse(values)
         refuse_idle(config, self.typed)
-        if self.in_multirun and config.trainer.strategy != "single":
+        if self.place and config.trainer.strategy != "single":
             raise UserError(
                 "trainer=ddp starts its ranks by repeating the command, so not in --multirun."
             )

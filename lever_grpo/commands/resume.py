@@ -10,7 +10,7 @@ from lever_grpo.errors import UserError
 from lever_grpo.runs.folder import RunFolder, plain
 
 _FREE = (
-    *("resume", "overwrite", "cache_dir", "logger", "trainer", "doctor"),
+    *("resume", "overwrite", "cache_dir", "logger", "trainer", "doctor", "sweep"),
     *("optimizer.micro_batch_size", "checkpoint.every_seconds"),
     *("reward.timeout", "execution.gradient_checkpointing", "sampling.batch_size"),
     "media.cache_gb",

@@ -9,16 +9,20 @@ from lever_grpo.commands.assembly import assemble
 from lever_grpo.config.schema import Config
 from lever_grpo.diagnostics.doctor import Doctor
 from lever_grpo.errors import Stopped, UserError
-from lever_grpo.runs.folder import RunFolder
+from lever_grpo.runs.folder import Place, RunFolder
 from lever_grpo.runs.journal import Journal
 from lever_grpo.runs.report.page import write_report
 from lever_grpo.runs.results import Results
+from lever_grpo.runs.sharing import share_beginning
 from lever_grpo.stages.devices import launch
 from lever_grpo.stages.pipeline import Pipeline
 
 
 class Training:
-    def __init__(self, config: Config, folder: RunFolder, experiment: str | None) -> None:
+    def __init__(
+        self, config: Config, folder: RunFolder, experiment: str | None, place: Place | None = None
+    ) -> None:
+        self.place = place
         self.config = config
         self.folder = folder
         self.earlier = RunFolder(config.resume) if config.resume else None
@@ -58,7 +62,7 @@ class Training:
         # Only now, with all input read and checked, is anything in the folder replaced.
         run_id = ranks.on_first(lambda: self._claim(task.fingerprint))
         self.results = Results(task)
-        self.journal = ranks.on_all(lambda: Journal(self.folder, config, run_id))
+        self.journal = ranks.on_all(lambda: Journal(self.folder, config, run_id, self.place))
         Pipeline(
             config, parts.policy, task, self.doctor, self.folder, self.journal, self.results
         ).run(parts.stages)
@@ -66,9 +70,15 @@ class Training:
     def _claim(self, fingerprint: str) -> str:
         if not self.in_place:
             self.folder.clear()
-        run_id = self.folder.write_record(self.config, fingerprint, self.experiment)
+        run_id = self.folder.write_record(self.config, fingerprint, self.experiment, self.place)
         if self.earlier and not self.in_place:
             self.folder.copy_from(self.earlier)
+        # With overwrite=true, the other jobs' results are about to be replaced as well.
+        shares = self.place and not self.earlier and not self.config.overwrite
+        if self.place and shares and (donor := share_beginning(self.folder, self.place.sweep)):
+            console.say(
+                f"All that precedes GRPO is as in {donor.path.name}, and is taken from there."
+            )
         return run_id
 
     def _end(self, status: str, **more: str) -> None:

@@ -1,5 +1,6 @@
 """Where the YAML files are, and how Hydra is told about them."""
 
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
@@ -14,12 +15,16 @@ CONF = _ROOT / "conf"
 
 @cache
 def register() -> None:
-    """Make each file in experiments/ an option of the `experiment` group."""
+    """Make the files in experiments/ and sweeps/ the options of `experiment` and `sweep`."""
     OmegaConf.register_new_resolver("lever_grpo.either", lambda a, b: a or b, replace=True)
-    for file in sorted((_ROOT / "experiments").glob("*.yaml")):
-        ConfigStore.instance().store(
-            group="experiment", name=file.stem, node=OmegaConf.load(file), package="_global_"
-        )
+    OmegaConf.register_new_resolver("lever_grpo.names", _names, replace=True)
+    for group in ("experiment", "sweep"):
+        for file in sorted((_ROOT / f"{group}s").glob("*.yaml")):
+            ConfigStore.instance().store(file.stem, OmegaConf.load(file), group, "_global_")
+
+
+def _names(arms: Iterable[str]) -> str:
+    return ",".join(f"'{name}'" for name in arms)
 
 
 def default_cache_dir() -> str:

@@ -1,6 +1,8 @@
 """From plain nested values to a checked config, or to one message that says what is wrong."""
 
+import copy
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -41,10 +43,14 @@ def refuse_idle(config: Config, typed: Iterable[str]) -> None:
 
 def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
     """A stored config, with today's defaults for the keys added since it was written."""
-    files = [CONF / "config.yaml", CONF / "task" / f"{stored['task']}.yaml"]
+    return _merged(copy.deepcopy(_defaults(stored["task"])), stored)
+
+
+@cache
+def _defaults(task: str) -> dict[str, Any]:
+    files = [CONF / "config.yaml", CONF / "task" / f"{task}.yaml"]
     defaults: Any = OmegaConf.to_container(OmegaConf.merge(*map(OmegaConf.load, files)))
-    del defaults["defaults"], defaults["hydra"]
-    return _merged(defaults, stored)
+    return {key: value for key, value in defaults.items() if key not in ("defaults", "hydra")}
 
 
 def _merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:

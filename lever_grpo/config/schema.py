@@ -217,6 +217,13 @@ class Checkpoint(Section):
     every_seconds: NonNegativeFloat
 
 
+class Sweep(Section):
+    name: str | None
+    arm: str | None
+    arms: dict[str, str]
+    parts: dict[str, str]
+
+
 class Config(Section):
     """A recipe's config adds its own sections to these."""
 
@@ -233,6 +240,7 @@ class Config(Section):
     optimizer: Optimizer
     checkpoint: Checkpoint
     doctor: DoctorSettings
+    sweep: Sweep
     advantage: Advantage
     clip: Annotated[Clip | Off, Field(discriminator="name")]
     kl: Annotated[FixedKL | AdaptiveKL | NoKL, Field(discriminator="name")]

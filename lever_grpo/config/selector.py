@@ -23,6 +23,7 @@ MAX_SHOTS = 8
 
 
 class SelectorData(Data):
+    sample: Literal["labels", "votes"]
     rollouts: str | None
     embeddings: str | None
     keep_fallback: bool
@@ -147,6 +148,8 @@ class SelectorConfig(Config):
             text += [f"data.{key}" for key in ("train", "val", "test")]
             text += [f"data.{key}_column" for key in ("input", "target", "task")]
             idle |= dict.fromkeys(text, "data.embeddings takes the place of text and the reader")
+        if self.data.train or self.data.embeddings or self.image_encoder.name:
+            idle["data.sample"] = "it is for the generated text"
         if self.data.rollouts:
             idle["collect"] = "the stored groups come from data.rollouts"
             if not self.grpo.samples_online:

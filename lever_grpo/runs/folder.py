@@ -3,7 +3,7 @@
 import shutil
 import uuid
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,15 @@ from lever_grpo.groups import Prediction
 FORMAT_VERSION = 1
 _RESULTS = ("metrics.jsonl", "predictions", "checkpoints", "export")
 _CONTENTS = (*_RESULTS, "summary.json", "config.yaml", "report.html")
+
+
+@dataclass(frozen=True)
+class Place:
+    """Of a job in a multirun."""
+
+    sweep: Path
+    name: str
+    number: int
 
 
 class RunFolder:
@@ -54,11 +63,18 @@ class RunFolder:
             if source.exists():
                 (shutil.copytree if source.is_dir() else shutil.copy)(source, self.path / name)
 
-    def write_record(self, config: Config, fingerprint: str, experiment: str | None) -> str:
+    def write_record(
+        self, config: Config, fingerprint: str, experiment: str | None, place: Place | None
+    ) -> str:
         """Write config.yaml. Returns the run's id, which a resumed run keeps."""
         exists = (self.path / "config.yaml").exists()
         run_id: str = self.record()["id"] if exists else uuid.uuid4().hex[:12]
-        record = {"id": run_id, "experiment": experiment, "data_fingerprint": fingerprint}
+        record: dict[str, Any] = {
+            "id": run_id,
+            "experiment": experiment,
+            "data_fingerprint": fingerprint,
+        }
+        record["job"] = place.number if place else self.record().get("job") if exists else None
         _write_yaml(self.path / "config.yaml", record | {"config": plain(config)})
         return run_id
 
@@ -66,6 +82,9 @@ class RunFolder:
         if not (self.path / "config.yaml").is_file():
             raise UserError(f"{self.path} is not a run folder: it has no config.yaml.")
         return _read_yaml(self.path / "config.yaml")
+
+    def settings(self) -> dict[str, Any]:
+        return with_defaults(self.record()["config"])
 
     def logged_steps(self) -> list[dict[str, Any]]:
         """Without a last line that a crash has cut short."""
@@ -153,7 +172,7 @@ def _write_yaml(path: Path, values: dict[str, Any]) -> None:
 
 def _read_yaml(path: Path) -> dict[str, Any]:
     try:
-        values = yaml.safe_load(files.read_text(path))
+        values = yaml.load(files.read_text(path), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     except yaml.YAMLError:
         values = None
     if not isinstance(values, dict) or not {"format_version", "config"} <= set(values):

@@ -9,19 +9,23 @@ from lever_grpo import ranks
 from lever_grpo.config.schema import Config, Wandb
 from lever_grpo.data.files import write_jsonl
 from lever_grpo.groups import Prediction
-from lever_grpo.runs.folder import FORMAT_VERSION, RunFolder
+from lever_grpo.runs.folder import FORMAT_VERSION, Place, RunFolder, plain
 from lever_grpo.runs.tracking import Tracker
+
+_NO_METRICS = ("format_version", "step")
 
 
 class Journal:
     """Only the first rank writes. `step` counts optimiser steps across both stages, from 1."""
 
-    def __init__(self, folder: RunFolder, config: Config, run_id: str) -> None:
+    def __init__(self, folder: RunFolder, config: Config, run_id: str, place: Place | None) -> None:
         self.folder = folder
         self.writes = ranks.index() == 0
         self.tracker = None
         if self.writes and isinstance(config.logger, Wandb):
-            self.tracker = Tracker(config.logger, config, folder.path, run_id)
+            self.tracker = Tracker(config.logger, plain(config), folder.path, run_id, place)
+            for line in [] if config.resume else folder.logged_steps():  # another job's pretraining
+                self.tracker.log({k: line[k] for k in line if k not in _NO_METRICS}, line["step"])
 
     def rewind(self, step: int) -> None:
         """Forget the steps after a checkpoint, since they are about to be made again."""

@@ -10,25 +10,39 @@ from pytorch_lightning.loggers import WandbLogger
 
 from lever_grpo import console
 from lever_grpo.config.keys import flatten
-from lever_grpo.config.schema import Config, Wandb
+from lever_grpo.config.schema import Wandb
 from lever_grpo.errors import UserError
 from lever_grpo.groups import Prediction
-from lever_grpo.runs.folder import plain
+from lever_grpo.runs.folder import Place
 
 
 class Tracker:
-    def __init__(self, settings: Wandb, config: Config, folder: Path, run_id: str) -> None:
+    def __init__(
+        self,
+        settings: Wandb,
+        config: Mapping[str, Any],
+        folder: Path,
+        run_id: str,
+        place: Place | None,
+        job_type: str = "train",
+    ) -> None:
         import wandb  # slow, and not needed with logger=none
 
         self.examples = settings.examples
         mode = _mode(settings)
+        if place:
+            named = {"name": settings.name or place.name or None}
+            settings = settings.model_copy(
+                update=named | {"group": settings.group or place.sweep.name}
+            )
         try:
             self.run = wandb.init(
                 dir=folder,
                 id=run_id,
                 mode=mode,
                 resume="allow" if mode == "online" else None,
-                config=plain(config),
+                config={**config, **flatten(config)} if place else dict(config),
+                job_type=job_type,
                 settings=wandb.Settings(silent=mode != "online", console="off"),
                 **settings.model_dump(include={"project", "entity", "name", "group", "tags"}),
             )
@@ -52,6 +66,10 @@ class Tracker:
             columns = list(dict.fromkeys(key for row in rows for key in row))
             data = [[row.get(column) for column in columns] for row in rows]
             self.logger.log_table(name, columns=columns, data=data, step=step)
+
+    def finish_with_table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        self.logger.log_table(name, columns=[*rows[0]], data=[[*row.values()] for row in rows])
+        self.run.finish()
 
     def finish(self, summary: Mapping[str, Any]) -> None:
         self.run.summary.update(flatten({key: summary[key] for key in ("status", "eval", "val")}))

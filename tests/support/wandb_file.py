@@ -29,6 +29,8 @@ def read_run(path):
     summary = [item for one in found if one.HasField("summary") for item in one.summary.update]
     return {
         "id": run.run_id,
+        "name": run.display_name,
+        "group": run.run_group,
         "project": run.project,
         "config": _values(run.config.update),
         "history": [_values(one.history.item) for one in found if one.HasField("history")],

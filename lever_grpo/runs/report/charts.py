@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 
 Point = tuple[float, float]
-_MOST_POINTS = 160
 
 
 @dataclass(frozen=True)
@@ -40,16 +39,18 @@ class Chart:
     y: Axis
 
 
-def chart(title: str, lines: Mapping[str, Sequence[tuple[float, float | None]]]) -> Chart | None:
-    """None if there is nothing to draw. A long line is averaged over neighbouring steps."""
+def chart(
+    title: str, lines: Mapping[str, Sequence[tuple[float, float | None]]], most: int = 120
+) -> Chart | None:
+    """None if there is nothing to draw. A long line is averaged down to `most` points."""
     known = {name: [(x, y) for x, y in own if y is not None] for name, own in lines.items()}
-    thinned = {name: _thinned(own) for name, own in known.items() if own}
-    if not thinned:
+    thinned = {name: _thinned(own, most) if own else [] for name, own in known.items()}
+    if not any(thinned.values()):
         return None
     xs, ys = zip(*(point for own in thinned.values() for point in own), strict=True)
     return Chart(title, thinned, Axis.around([0, *xs], whole=True), Axis.around(ys))
 
 
-def _thinned(points: list[Point]) -> list[Point]:
-    parts = np.array_split(np.array(points), min(len(points), _MOST_POINTS))
+def _thinned(points: list[Point], most: int) -> list[Point]:
+    parts = np.array_split(np.array(points), min(len(points), most))
     return [(float(x), float(y)) for x, y in (part.mean(0) for part in parts)]

@@ -7,7 +7,7 @@ similarity search finds the right thing with the wrong label, and a selector has
 import itertools
 
 from lever_grpo.data.labelled import Row
-from lever_grpo.seeds import deal
+from lever_grpo.seeds import deal, random_for
 
 _PHRASES = {
     "price": "how much is the _|_ cost|is the _ expensive|any discount on the _|cheapest _"
@@ -31,7 +31,7 @@ _THINGS = """
 SIZES = {"train": 300, "val": 100, "test": 200}
 
 
-def sample_rows(seed: int) -> dict[str, list[Row]]:
+def sample_rows(seed: int, votes: bool = False) -> dict[str, list[Row]]:
     every = [
         (phrase.replace("_", thing), label)
         for label, phrases in _PHRASES.items()
@@ -39,8 +39,20 @@ def sample_rows(seed: int) -> dict[str, list[Row]]:
     ]
     return {
         split: [
-            Row(text, (label,), where=f"sample data, {split} row {number}")
+            Row(
+                text,
+                _votes(text, label) if votes else (label,),
+                where=f"sample data, {split} row {number}",
+            )
             for number, (text, label) in enumerate(rows, 1)
         ]
         for split, rows in deal(every, SIZES, seed).items()
     }
+
+
+def _votes(text: str, label: str) -> tuple[str, ...]:
+    """Ten, of which the two next labels get a few, and so earn a part of the credit."""
+    labels = [*_PHRASES] * 2
+    second, third = labels[labels.index(label) + 1 :][:2]
+    few, fewer = random_for("votes", text).integers([1, 0], [4, 2]).tolist()
+    return (label,) * (10 - few - fewer) + (second,) * few + (third,) * fewer

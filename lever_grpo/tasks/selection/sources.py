@@ -41,7 +41,7 @@ class Sources:
             rows = (
                 sample_scenes(self.config.cache_dir, data.seed)
                 if self.sees
-                else sample_rows(data.seed)
+                else sample_rows(data.seed, votes=data.sample == "votes")
             ) | rows
         rows = {name: self._that_fit(own) for name, own in rows.items()}
         splits = make_splits(rows["train"], rows.get("val"), rows.get("test"), data)

@@ -1,0 +1,44 @@
+"""Comparing runs: when asked, and at the end of a multirun."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from lever_grpo import console
+from lever_grpo.config.schema import Wandb
+from lever_grpo.errors import UserError
+from lever_grpo.runs.comparison import output
+from lever_grpo.runs.comparison.arms import find_runs
+from lever_grpo.runs.comparison.table import Comparison
+from lever_grpo.runs.folder import Place
+from lever_grpo.seeds import digest
+
+
+def compare(
+    folders: Sequence[str | Path],
+    out: Path,
+    split: str = "val",
+    metric: str | None = None,
+    baseline: str | None = None,
+) -> Comparison:
+    comparison = Comparison(find_runs(folders), split, metric, baseline)
+    output.show(comparison)
+    console.say(f"The page is {output.write(comparison, out)}")
+    return comparison
+
+
+def end_sweep(sweep: Path) -> None:
+    """The jobs' results stand, even if they can't be compared."""
+    try:
+        comparison = compare([sweep], sweep)
+    except UserError as error:
+        console.warn(f"There is no comparison. {error}")
+        return
+    settings = comparison.runs[0].config
+    if settings["logger"]["kind"] == "wandb":
+        from lever_grpo.runs.tracking import Tracker
+
+        run_id = digest([run.record()["id"] for run in comparison.runs])[:12]
+        logger = Wandb(**settings["logger"] | {"name": None})
+        about = {"sweep": {"name": settings["sweep"]["name"]}, "verdict": comparison.verdict}
+        tracker = Tracker(logger, about, sweep, run_id, Place(sweep, "comparison", 0), "comparison")
+        tracker.finish_with_table("comparison", output.records(comparison))

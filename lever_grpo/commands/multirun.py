@@ -1,0 +1,77 @@
+"""A multirun's jobs: their names, their folders and their arms."""
+
+import re
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, OmegaConf
+
+from lever_grpo.config.keys import is_within
+from lever_grpo.errors import UserError
+from lever_grpo.seeds import digest
+
+# A sweep that differs in these alone is the same sweep, and goes on in the same folder.
+_INCIDENTAL = ("seed", "overwrite", "logger", "cache_dir", "trainer", "hydra")
+_LONGEST_NAME = 120
+
+
+def key_of(override: str) -> str:
+    return re.split("[=@]", override.lstrip("+~"))[0]
+
+
+@dataclass(frozen=True)
+class Naming:
+    """From the command line. It travels to the launcher's other processes, which have none."""
+
+    fixed: frozenset[str]  # the keys that are the same for every job
+    key: str
+
+    @classmethod
+    def of_command(cls) -> "Naming":
+        typed = [one for one in sys.argv[1:] if "=" in one and not one.startswith("-")]
+        parsed = zip(typed, OverridesParser.create().parse_overrides(typed), strict=True)
+        fixed = frozenset(key_of(text) for text, one in parsed if not one.is_sweep_override())
+        telling = [one for one in typed if not is_within(key_of(one).split("/")[0], _INCIDENTAL)]
+        return cls(fixed - {"seed"}, digest(sorted(telling))[:8])
+
+    def register(self) -> None:
+        for name, resolver in {"command_key": lambda: self.key, "job_name": self.folder}.items():
+            OmegaConf.register_new_resolver(f"lever_grpo.{name}", resolver, replace=True)
+
+    def name(self, overrides: Iterable[str]) -> str:
+        """What sets this job apart."""
+        own = [one for one in overrides if key_of(one) not in self.fixed]
+        return ",".join(re.sub(r"^sweep\.arm=|['\"\\]", "", one) for one in own)
+
+    def folder(self, overrides: Iterable[str]) -> str:
+        name = self.name(overrides) or "job"
+        safe = re.sub(r"[^\w.,=+-]", "_", name)[:_LONGEST_NAME]
+        return name if safe == name else f"{safe}-{digest(name)[:6]}"
+
+
+def with_its_arm(composed: DictConfig) -> tuple[DictConfig, list[str]]:
+    """The job's config and overrides. An arm's come first, so that the command line's win."""
+    context, sweep = HydraConfig.get(), composed.sweep
+    typed = list(context.overrides.task)
+    if sweep.arm is None:
+        return composed, typed
+    if sweep.arm not in sweep.arms:
+        raise UserError(f"sweep.arm={sweep.arm} is not one of: {', '.join(sweep.arms)}.")
+    latest = {key_of(one): one for one in (*sweep.arms[sweep.arm].split(), *typed)}
+    return hydra.compose(context.job.config_name, [*latest.values()]), [*latest.values()]
+
+
+class Whereabouts(Callback):
+    """Hydra tells a multirun's folder to its callbacks alone."""
+
+    folder: ClassVar[Path | None] = None
+
+    def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
+        Whereabouts.folder = Path(config.hydra.sweep.dir).absolute()

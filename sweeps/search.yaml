@@ -1,0 +1,21 @@
+# @package _global_
+# Optuna's search over the learning rate and the KL weight, on checkpoint.metric in validation.
+# It needs: pip install '.[sweeps]'
+defaults:
+  - /multirun: named
+  - override /hydra/sweeper: optuna
+  - override /kl: fixed
+  - _self_
+
+sweep:
+  name: search
+hydra:
+  sweeper:
+    direction: maximize
+    n_trials: 20
+    n_jobs: 1
+    sampler:
+      seed: 0
+    params:
+      grpo.lr: tag(log, interval(5e-6, 1e-3))
+      kl.beta: tag(log, interval(1e-3, 0.3))

@@ -1,0 +1,156 @@
+import csv
+import json
+import shutil
+
+import pytest
+import yaml
+
+from lever_grpo.stages.pretrain import PretrainModule
+from tests.support import planted
+from tests.support.commands import Run, command, composed, finish, refusal, start
+from tests.support.wandb_file import read_run
+
+QUICK = ("rce.epochs=1", "grpo.epochs=2", "grpo.lr=1e-3")
+ARMS = ["zscore", "rank", "centered", "rloo"]
+
+
+def table(folder):
+    with (folder / "comparison.csv").open() as file:
+        return {row["arm"]: row for row in csv.DictReader(file)}
+
+
+def sweep(folder, *overrides):
+    command("train", "--multirun", "logger=none", *overrides, f"hydra.sweep.dir={folder}")
+    return table(folder)
+
+
+@pytest.fixture(scope="module")
+def advantage(tmp_path_factory, stored_task):
+    folder = tmp_path_factory.mktemp("sweep") / "advantage"
+    sweep(folder, "sweep=advantage", *stored_task, *QUICK)
+    return folder
+
+
+def test_a_sweep_runs_every_arm_on_three_seeds_and_ends_in_a_comparison(advantage):
+    rows = table(advantage)
+    assert [*rows] == [f"advantage={name}" for name in ARMS]
+    for name in ARMS:
+        runs = [Run(advantage / f"advantage={name},seed={seed}") for seed in range(3)]
+        mean = 100 * sum(run.summary["val"]["grpo"]["accuracy"] for run in runs) / 3
+        assert float(rows[f"advantage={name}"]["mean"]) == pytest.approx(mean)
+    assert float(rows["advantage=zscore"]["advantage_std"]) == pytest.approx(1, abs=0.05)
+    assert float(rows["advantage=centered"]["advantage_std"]) < 0.8
+    assert "advantage=rloo" in (advantage / "comparison.html").read_text()
+
+
+def test_a_shared_rce_stage_gives_what_the_run_alone_gives(advantage, train, stored_task):
+    alone = train(*stored_task, *QUICK, "advantage=rloo", "seed=1")
+    shared = Run(advantage / "advantage=rloo,seed=1")
+    assert shared.last_weights().equal(alone.last_weights())
+    assert (shared.untimed_steps(), shared.summary) == (alone.untimed_steps(), alone.summary)
+    donor = Run(advantage / "advantage=zscore,seed=1")
+    assert shared.steps("pretrain") == donor.steps("pretrain")  # its times too
+
+
+def test_running_it_again_does_only_what_is_left(stored_task, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    line = (
+        "train",
+        "--multirun",
+        "sweep=curriculum",
+        *stored_task,
+        *QUICK,
+        "logger=none",
+        "seed=0",
+    )
+    command(*line)
+    [folder] = (tmp_path / "multirun").iterdir()
+    before, first = table(folder), Run(folder / "curriculum=none,seed=0").files()
+    for name in ("summary.json", "checkpoints/grpo.pt"):  # as if it had been killed
+        (folder / "curriculum=easy_to_hard,seed=0" / name).unlink()
+    monkeypatch.setattr(PretrainModule, "training_step", None)
+    command(*line)
+    assert (table(folder), Run(folder / "curriculum=none,seed=0").files()) == (before, first)
+
+
+def test_failed_and_stopped_jobs_are_shown_and_the_rest_go_on(tmp_path, capsys):
+    stalled = (*planted.write_stalled_file(tmp_path, 1, 100), "rce.epochs=0", "grpo.max_steps=1")
+    with pytest.raises(SystemExit):
+        sweep(tmp_path / "s", *stalled, "reward=hard_only,hard_plus_gtprob", "grpo.lr=-1,1e-3")
+    shown = capsys.readouterr().out
+    assert "Left out: 1, stopped by the doctor for dead_groups" in shown
+    assert "Left out: 2, failed: grpo.lr=-1 is not allowed" in shown
+    assert [*table(tmp_path / "s")] == ["all"]
+
+
+def test_a_real_difference_is_named_and_a_tiny_one_is_not(tmp_path, capsys):
+    files = (*planted.write_lever_plus(tmp_path, queries=400), "selector.width=32", "rce.epochs=0")
+    rows = sweep(tmp_path / "s", *files, "grpo.epochs=2", "grpo.lr=1e-6,1.01e-6,3e-3", "seed=0,1,2")
+    assert rows["grpo.lr=0.003"]["reading"] == "better"
+    assert rows["grpo.lr=1.01e-06"]["reading"] == "no detectable difference"
+    assert float(rows["grpo.lr=1.01e-06"]["same_outputs"]) == 1
+    assert "grpo.lr=0.003 is better than grpo.lr=1e-06" in capsys.readouterr().out
+
+
+def test_compare_takes_any_folders_but_not_other_data(advantage, finished, tmp_path):
+    two = [advantage / f"advantage={name},seed=0" for name in ("rloo", "rank")]
+    command("compare", *two, "--out", tmp_path, "--split", "test", "--baseline", "advantage=rank")
+    rank, rloo = table(tmp_path).values()
+    expected = [100 * Run(path).summary["eval"]["grpo"]["accuracy"] for path in two]
+    assert (rank["reading"], rank["split"]) == ("baseline", "test")
+    assert float(rloo["difference"]) == pytest.approx(expected[0] - expected[1])
+    assert "differ in their data" in refusal("compare", two[0], finished.path)
+    assert "neither a run's folder" in refusal("compare", tmp_path / "none")
+    assert "The first has: reward" in refusal("compare", *two, "--metric", "bleu")
+
+
+def test_an_arms_name_is_neither_a_formula_nor_markup(advantage, tmp_path):
+    for number, name in enumerate(["=1+1", "<script>"]):
+        copy = shutil.copytree(advantage / "advantage=rank,seed=0", tmp_path / str(number))
+        record = yaml.safe_load((copy / "config.yaml").read_text())
+        record["config"]["sweep"]["arm"] = name
+        (copy / "config.yaml").write_text(json.dumps(record))
+    command("compare", tmp_path)
+    assert [*table(tmp_path)] == ["'=1+1", "<script>"]
+    assert "<script>" not in (tmp_path / "comparison.html").read_text()
+
+
+@pytest.mark.parametrize("name", ["kl", "fixes"])
+def test_every_arm_is_a_valid_config_of_its_own(name):
+    arms = composed(f"sweep={name}").sweep.arms
+    configs = [
+        composed(*{one.partition("=")[0]: one for one in line.split()}.values())
+        for line in arms.values()
+    ]
+    assert len({config.model_dump_json() for config in configs}) == len(arms) > 5
+
+
+def test_a_sweep_of_arms_composes_with_a_chat_recipe(chat_task, tmp_path):
+    arms = ("sweep=kl", "sweep.arm=beta_0.05,adaptive", "clip=none", "seed=0", "sft.max_steps=1")
+    rows = sweep(
+        tmp_path, *arms, *chat_task, "experiment=math", "data.kind=custom", "data.train=null"
+    )
+    assert [*rows] == ["beta_0.05", "adaptive"]
+    assert Run(tmp_path / "beta_0.05,seed=0").curve("beta") == [0.05] * 3
+    assert len(set(Run(tmp_path / "adaptive,seed=0").curve("beta"))) == 3
+
+
+def test_parallel_jobs_share_a_cache_and_each_is_a_named_wandb_run(text_task, tmp_path):
+    line = ("sweep=lr", "grpo.lr=1e-3,2e-3", "seed=0", "rce.epochs=1", "grpo.epochs=1", *text_task)
+    parallel = ("hydra/launcher=joblib", "hydra.launcher.n_jobs=2", f"cache_dir={tmp_path}/cache")
+    finish(start("train", "--multirun", *line, *parallel, f"hydra.sweep.dir={tmp_path}/rates"))
+    runs = {run["name"]: run for run in map(read_run, tmp_path.glob("rates/**/offline-*/*.wandb"))}
+    assert set(runs) == {"grpo.lr=0.001,seed=0", "grpo.lr=0.002,seed=0", "comparison"}
+    assert {run["group"] for run in runs.values()} == {"rates"}
+    job, scores = runs["grpo.lr=0.002,seed=0"], Run(tmp_path / "rates/grpo.lr=0.002,seed=0").summary
+    assert (job["config"]["grpo.lr"], job["config"]["sweep.name"]) == (0.002, "lr")
+    assert job["summary"]["val.grpo.accuracy"] == scores["val"]["grpo"]["accuracy"]
+    assert runs["comparison"]["history"][0]["comparison.nrows"] == 2
+
+
+def test_optuna_searches_on_the_validation_metric(stored_task, tmp_path):
+    sweep(tmp_path, "sweep=search", "hydra.sweeper.n_trials=3", *stored_task, *QUICK[:2])
+    best = yaml.safe_load((tmp_path / "optimization_results.yaml").read_text())
+    scores = [Run(path.parent).summary["val"]["grpo"] for path in tmp_path.glob("*/summary.json")]
+    assert (len(scores), set(best["best_params"])) == (3, {"grpo.lr", "kl.beta"})
+    assert best["best_value"] == max(one["reward"] for one in scores)

@@ -1,0 +1,60 @@
+"""The comparison's statistics, by seeded simulation."""
+
+import numpy as np
+import pytest
+
+from lever_grpo.runs.comparison.inference import difference, mean_of
+
+TRIALS = 500
+
+
+def arm(rng, ease, seeds, shift=0.0, seed_noise=0.0, churn=0.3):
+    """Right or wrong, [seeds, examples]. `churn` is the share that a run decides for itself."""
+    own = rng.random((seeds, len(ease))) < churn
+    draws = np.where(own, rng.random(own.shape), ease)
+    return 100.0 * (draws < 0.6 + shift + seed_noise * rng.normal(size=(seeds, 1)))
+
+
+@pytest.mark.parametrize(
+    ("seeds", "examples", "arms", "seed_noise", "churn"),
+    [
+        (3, 300, 2, 0.0, 0.3),
+        (3, 300, 2, 0.02, 0.1),
+        (3, 1000, 4, 0.02, 0.3),
+        (3, 1000, 2, 0.1, 0.3),
+        (5, 100, 12, 0.03, 0.3),
+        (1, 200, 2, 0.0, 0.02),
+    ],
+)
+def test_with_no_true_difference_about_5_percent_of_sweeps_claim_one_at_most(
+    seeds, examples, arms, seed_noise, churn
+):
+    rng, claims = np.random.default_rng(0), 0
+    for _ in range(TRIALS):
+        ease = rng.random(examples)
+        base, *others = (arm(rng, ease, seeds, 0, seed_noise, churn) for _ in range(arms))
+        claims += any(difference(one, base, arms - 1).is_clear for one in others)
+    assert claims / TRIALS <= 0.06
+
+
+@pytest.mark.parametrize("comparisons", [1, 3])
+def test_a_gain_of_5_points_on_1000_examples_is_found(comparisons):
+    rng, found = np.random.default_rng(0), 0
+    for ease in rng.random((200, 1000)):
+        found += difference(arm(rng, ease, 3, 0.05), arm(rng, ease, 3), comparisons).low > 0
+    assert found / 200 >= {1: 0.9, 3: 0.7}[comparisons]
+
+
+def test_a_difference_of_the_size_that_it_could_see_is_mostly_seen():
+    rng = np.random.default_rng(0)
+    pairs = [(arm(rng, ease, 3), arm(rng, ease, 3)) for ease in rng.random((200, 300))]
+    size = np.mean([difference(*pair, 1).detectable for pair in pairs])
+    assert 0.7 < np.mean([difference(one + size, other, 1).is_clear for one, other in pairs]) < 0.97
+
+
+def test_identical_arms_differ_by_nothing_and_could_still_miss_something():
+    scores = arm(np.random.default_rng(0), np.linspace(0, 1, 100), 3)
+    same = difference(scores, scores, 1)
+    assert (same.mean, same.is_clear) == (0, False)
+    assert 2 < same.detectable < 4
+    assert mean_of(scores).low < 60 < mean_of(scores).high
