@@ -48,7 +48,7 @@ def main() -> None:
     whole = SECONDS.pop("run")
     checks = sum(SECONDS.values())
     print(
-        f"The checks took {checks:.2f} s of {whole:.1f} s, and added {checks / (whole - checks):.1%}."
+        f"Checks took {checks:.2f} s of {whole:.1f} s, and added {checks / (whole - checks):.1%}."
     )
     print(", ".join(f"{name} {seconds:.2f}" for name, seconds in SECONDS.items()))
 

@@ -42,8 +42,8 @@ class Naming:
         return cls(fixed - {"seed"}, digest(sorted(telling))[:8])
 
     def register(self) -> None:
-        for name, resolver in {"command_key": lambda: self.key, "job_name": self.folder}.items():
-            OmegaConf.register_new_resolver(f"lever_grpo.{name}", resolver, replace=True)
+        OmegaConf.register_new_resolver("lever_grpo.command_key", lambda: self.key, replace=True)
+        OmegaConf.register_new_resolver("lever_grpo.job_name", self.folder, replace=True)
 
     def name(self, overrides: Iterable[str]) -> str:
         """What sets this job apart."""

@@ -76,9 +76,7 @@ class Training:
         # With overwrite=true, the other jobs' results are about to be replaced as well.
         shares = self.place and not self.earlier and not self.config.overwrite
         if self.place and shares and (donor := share_beginning(self.folder, self.place.sweep)):
-            console.say(
-                f"All that precedes GRPO is as in {donor.path.name}, and is taken from there."
-            )
+            console.say(f"Taking all that precedes GRPO from {donor.path.name}.")
         return run_id
 
     def _end(self, status: str, **more: str) -> None:

@@ -37,12 +37,15 @@ def test_with_no_true_difference_about_5_percent_of_sweeps_claim_one_at_most(
     assert claims / TRIALS <= 0.06
 
 
-@pytest.mark.parametrize("comparisons", [1, 3])
-def test_a_gain_of_5_points_on_1000_examples_is_found(comparisons):
+@pytest.mark.parametrize(
+    ("comparisons", "churn", "power"), [(1, 0.1, 0.95), (3, 0.1, 0.8), (1, 0.3, 0.7)]
+)
+def test_a_gain_of_5_points_on_1000_examples_is_found(comparisons, churn, power):
     rng, found = np.random.default_rng(0), 0
     for ease in rng.random((200, 1000)):
-        found += difference(arm(rng, ease, 3, 0.05), arm(rng, ease, 3), comparisons).low > 0
-    assert found / 200 >= {1: 0.9, 3: 0.7}[comparisons]
+        better, base = (arm(rng, ease, 3, shift, churn=churn) for shift in (0.05, 0))
+        found += difference(better, base, comparisons).low > 0
+    assert found / 200 >= power
 
 
 def test_a_difference_of_the_size_that_it_could_see_is_mostly_seen():

@@ -72,7 +72,7 @@ def arms_of(runs: Sequence[Run]) -> list[Arm]:
     [_, *others] = {run.outcome["data_fingerprint"]: run.path for run in runs}.values()
     if others:
         raise UserError(
-            f"{runs[0].path} and {others[0]} differ in their data, so their examples can't be paired."
+            f"{runs[0].path} and {others[0]} differ in their data, so they can't be paired."
         )
     keys, arms = _telling_keys(runs), defaultdict[str, dict[int, Run]](dict)
     for run in runs:

@@ -28,12 +28,13 @@ def row(record: Record, data: Data, labelled: bool) -> ChatRow:
         raise ValueError("the conversation must end with gpt's answer")
     if media and isinstance(clip := media[0], Clip):
         media = (replace(clip, segments=_segments(fields.get("meta"))),)
-    answer = block("answer", reply)
+    found = block("answer", reply)
+    answer = reply if found is None else found.group(1)
     columns: dict[str, Any] = {name: value for name, value in fields.items() if name not in COLUMNS}
     return chat_row(
         turns,
-        reply if answer else f"<answer>{reply}</answer>",
-        columns=columns | {"answer": (answer[1] if answer else reply).strip()},
+        reply if found else f"<answer>{reply}</answer>",
+        columns=columns | {"answer": answer.strip()},
         media=media,
         family=media[0].key if media else digest(turns),
         task=record.task(data.task_column),
