@@ -1,12 +1,13 @@
-"""Peak memory of `experiment=video_qa` on 200 clips and on 2,000.
+"""Peak memory of `experiment=video_qa` over one epoch of 200 clips, and of 2,000.
 
     python benchmarks/clip_memory.py --out OUT
 
-Every clip is checked before training, and both runs make the same few steps.
+A tiny Qwen2.5-VL keeps it quick. Its tower trains, so the cache holds pixels, 1.4 MB for a clip.
 """
 
 import argparse
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,18 +15,25 @@ from timed import ours, timed
 
 from lever_grpo.tasks.video_qa.sample_data import draw_clip
 
-SHORT = "sft.max_steps=2 sft.prompts_per_step=1 grpo.max_steps=0 data.max_val=1 data.max_test=1"
+sys.path.append(str(Path(__file__).parents[1]))
+from tests.support.vision import save_qwen_vl
+
+SETTINGS = """
+    experiment=video_qa logger=none tune_mm_vision=true media.size=168 media.cache_gb=0.1
+    sft.eval_every=1000 grpo.max_steps=0 data.max_val=1 data.max_test=1
+"""
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--out", type=Path, required=True)
     (out := parser.parse_args().out.resolve()).mkdir(parents=True, exist_ok=True)
-    rng = np.random.default_rng(0)
+    rng, model = np.random.default_rng(0), save_qwen_vl(out / "model")
     rows = [draw_clip(out / f"{number}.mp4", rng) for number in range(2000)]
     for count in (200, 2000):
         (file := out / f"rows{count}.json").write_text(json.dumps(rows[:count]))
-        overrides = ["experiment=video_qa", f"data.train={file}", "logger=none", *SHORT.split()]
+        overrides = [*SETTINGS.split(), f"data.train={file}", f"model.name={model}"]
+        overrides.append(f"sft.max_steps={count // 4}")
         timing = timed(out / f"timing{count}.json", ours, out / f"run{count}", overrides)
         print(f"{count} clips: {timing.gigabytes:.2f} GB", flush=True)
 

@@ -7,6 +7,7 @@ defaults:
 
 data:
   kind: fairness_hallucination
+  bbq_reply: text
 reward:
   functions: [bbq, halueval]
   accuracy: [bbq, halueval]

@@ -7,6 +7,7 @@ defaults:
 
 data:
   kind: fairness_hallucination
+  bbq_reply: text
   train: ???
   max_val: 256
   max_test: 2000

@@ -11,6 +11,7 @@ reader:
   max_new_tokens: 5
 data:
   train: ???
+  max_train: 10000 # the bank, whose images the export holds
 selector:
   encoder: openai/clip-vit-base-patch32
 media:

@@ -13,6 +13,7 @@ reward:
   weights: [0.7, 0.3]
 media:
   size: 256
+  cache_gb: 0.55 # enough for the sample data
 sampling:
   max_new_tokens: 28
 sft:

@@ -57,7 +57,9 @@ class _Product(torch.autograd.Function):
 
 def _product(rows: Tensor, weight: Tensor) -> Tensor:
     """The right-hand side is repacked at every call, so it should be the smaller one."""
-    return _times(weight, rows).T.contiguous() if len(rows) <= _FEW_ROWS else _times(rows, weight)
+    if len(rows) > _FEW_ROWS:
+        return _times(rows, weight)
+    return _times(weight, rows).T.clone(memory_format=torch.contiguous_format)
 
 
 def _times(left: Tensor, right: Tensor) -> Tensor:

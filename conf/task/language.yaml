@@ -3,6 +3,7 @@ task: language
 
 data:
   kind: custom # how rows are read: custom, math, fairness_hallucination, video_qa or negative_points
+  bbq_reply: letter # what a BBQ reply opens with: the option's letter, or its text
   max_val: 64
   max_test: 200
 

@@ -18,7 +18,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from lever_grpo import console
 from lever_grpo.commands.job import OF_THIS_MACHINE, Job
-from lever_grpo.commands.multirun import Naming, Whereabouts, key_of, with_its_arm
+from lever_grpo.commands.multirun import AS_STORED, Naming, Whereabouts, key_of, with_its_arm
 from lever_grpo.config.files import CONF, register
 from lever_grpo.config.keys import unknown_key
 from lever_grpo.config.paths import with_absolute_paths
@@ -26,7 +26,8 @@ from lever_grpo.errors import Stopped, Terminated, UserError
 from lever_grpo.runs.folder import Place, RunFolder, stored_settings
 
 _COMMAND_KEYS = ("run", "input", "output")
-_AS_STORED = "as_stored"
+_FOLDER_KEYS = (*_COMMAND_KEYS, "resume", "init_from", "hydra.run.dir")
+_REFUSED = ".refused"  # left by a job, perhaps in another process, for the end of its multirun
 _STOPPED = 3
 _MISTAKES = (UserError, HydraException, OmegaConfBaseException, OSError)
 
@@ -56,6 +57,7 @@ def main(
             raise  # Hydra runs the other jobs first
 
     try:
+        _quote_paths()
         (naming := Naming.of_command()).register()
         _compose_as_stored()
         with _ending_a_multirun(after_multirun):
@@ -75,7 +77,10 @@ def _ending_a_multirun(end: Callable[[Path], None]) -> Iterator[None]:
         yield
     except Exception as error:
         failure = error
-    if Whereabouts.folder:
+    if Whereabouts.folder and (mark := Whereabouts.folder / _REFUSED).exists():
+        mark.unlink()
+        console.warn("There is no comparison, since the folder holds another sweep's results.")
+    elif Whereabouts.folder:
         end(Whereabouts.folder)
     if failure:
         raise failure
@@ -86,6 +91,16 @@ def _note_failure(message: str) -> None:
     folder = RunFolder(HydraConfig.get().runtime.output_dir)
     if not any(folder.path.iterdir()):
         folder.write_summary({"status": "failed", "error": message, "findings": []})
+    elif folder.summary().get("status") != "failed":
+        Path(HydraConfig.get().sweep.dir, _REFUSED).touch()
+
+
+def _quote_paths() -> None:
+    """Hydra's grammar has no = in a bare value, and the folder of a sweep's job has some."""
+    for place, argument in enumerate(sys.argv):
+        key, _, value = argument.partition("=")
+        if key in _FOLDER_KEYS and "=" in value and not value.startswith(("'", '"')):
+            sys.argv[place] = f"{key}='{value}'"
 
 
 def _exit_with(error: Exception) -> NoReturn:
@@ -100,14 +115,14 @@ def _compose_as_stored() -> None:
     named = dict(argument.partition("=")[::2] for argument in sys.argv[1:])
     folder = (named.get("run") or named.get("resume") or "").strip("'\"")
     values = stored_settings(folder) if folder else None
-    if values is None or named.get("experiment", _AS_STORED) != _AS_STORED:
+    if values is None or named.get("experiment", AS_STORED) != AS_STORED:
         return
     # A group that the user names must stay as Hydra composes it.
     recipe = {k: v for k, v in values.items() if k not in (*named, "resume", *OF_THIS_MACHINE)}
-    ConfigStore.instance().store(_AS_STORED, recipe, "experiment", package="_global_")
+    ConfigStore.instance().store(AS_STORED, recipe, "experiment", package="_global_")
     if "experiment" not in named:  # the ranks of a DDP run repeat the line with it
         first = next(i for i, one in enumerate(sys.argv) if one.startswith(("run=", "resume=")))
-        sys.argv.insert(first, f"experiment={_AS_STORED}")
+        sys.argv.insert(first, f"experiment={AS_STORED}")
 
 
 def _job(composed: DictConfig, naming: Naming) -> Job:
@@ -116,7 +131,7 @@ def _job(composed: DictConfig, naming: Naming) -> Job:
     own = _COMMAND_KEYS if context.job.config_name != "config" else ()
     arguments = {key: values.pop(key) for key in own if key in values}
     experiment = context.runtime.choices.get("experiment")
-    implied = [*arguments, *(["experiment"] if experiment == _AS_STORED else [])]
+    implied = [*arguments, *(["experiment"] if experiment == AS_STORED else [])]
     return Job(
         values=with_absolute_paths(values),
         typed=[key for key in map(key_of, overrides) if key not in implied],
@@ -136,7 +151,7 @@ def _explain(error: Exception) -> str:
     if isinstance(error, MissingMandatoryValue):
         return f"The setting {error.full_key} needs a value."
     if isinstance(error, MissingConfigException) and error.options:
-        options = [one for one in error.options if one != _AS_STORED]
+        options = [one for one in error.options if one != AS_STORED]
         group, _, name = str(error.missing_cfg_file).rpartition("/")
         return f"{group}={name} is not one of: {', '.join(options)}."
     if isinstance(error, UserError | OSError):

@@ -20,6 +20,7 @@ from lever_grpo.seeds import digest
 # A sweep that differs in these alone is the same sweep, and goes on in the same folder.
 _INCIDENTAL = ("seed", "overwrite", "logger", "cache_dir", "trainer", "hydra")
 _LONGEST_NAME = 120
+AS_STORED = "as_stored"  # the experiment that stands for an earlier run's settings
 
 
 def key_of(override: str) -> str:
@@ -57,14 +58,18 @@ class Naming:
 
 
 def with_its_arm(composed: DictConfig) -> tuple[DictConfig, list[str]]:
-    """The job's config and overrides. An arm's come first, so that the command line's win."""
+    """The job's config and overrides. The command line may change only what all arms share."""
     context, sweep = HydraConfig.get(), composed.sweep
     typed = list(context.overrides.task)
-    if sweep.arm is None:
+    if sweep.arm is None or context.runtime.choices.get("experiment") == AS_STORED:
         return composed, typed
     if sweep.arm not in sweep.arms:
         raise UserError(f"sweep.arm={sweep.arm} is not one of: {', '.join(sweep.arms)}.")
-    latest = {key_of(one): one for one in (*sweep.arms[sweep.arm].split(), *typed)}
+    lines = {name: {key_of(one): one for one in line.split()} for name, line in sweep.arms.items()}
+    for key in map(key_of, typed):
+        if len({line.get(key) for line in lines.values()}) > 1:
+            raise UserError(f"{key} is what some arms of sweep={sweep.name} differ in.")
+    latest = lines[sweep.arm] | {key_of(one): one for one in typed}
     return hydra.compose(context.job.config_name, [*latest.values()]), [*latest.values()]
 
 

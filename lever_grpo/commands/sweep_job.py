@@ -5,33 +5,44 @@ from typing import Any
 from lever_grpo import console
 from lever_grpo.commands.job import Job
 from lever_grpo.commands.training import Training
+from lever_grpo.config.paths import file_stamps
 from lever_grpo.config.schema import Config
-from lever_grpo.errors import Stopped
+from lever_grpo.errors import Stopped, UserError
 from lever_grpo.runs.folder import RunFolder, plain
 from lever_grpo.runs.sharing import deciding
 
 
 def run_in_sweep(config: Config, folder: RunFolder, job: Job) -> float:
     """Gives its last validation score."""
-    begun = not config.overwrite and _is_this_job(folder, config)
-    summary = folder.summary() if begun else {}
-    if summary.get("status") in ("finished", "stopped"):
-        console.say(f"It has {summary['status']} already. overwrite=true runs it again.")
+    if not config.overwrite and (folder.path / "config.yaml").is_file() and folder.has_results():
+        _check_unchanged(folder, config)
+        config = config.model_copy(update={"resume": str(folder.path)})
+    if config.resume == str(folder.path) and _is_settled(folder, config):
+        console.say(f"It has {folder.summary()['status']} already. overwrite=true runs it again.")
     else:
-        config = config.model_copy(update={"resume": str(folder.path)}) if begun else config
         Training(config, folder, job.experiment, job.place).run()
-        summary = folder.summary()
+    summary = folder.summary()
     if summary["status"] == "stopped":
         raise Stopped(summary["findings"][-1]["code"])
     last: dict[str, Any] = [*summary["val"].values()][-1]
     return float(last[config.checkpoint.metric])
 
 
-def _is_this_job(folder: RunFolder, config: Config) -> bool:
-    if not (folder.path / "config.yaml").is_file():
-        return False
-    own = plain(config)
-    return (
-        deciding(folder.settings()) == deciding(own)
-        and folder.settings()["doctor"] == own["doctor"]
-    )
+def _check_unchanged(folder: RunFolder, config: Config) -> None:
+    then = deciding(folder.settings()) | folder.record().get("files", {})
+    now = deciding(plain(config)) | file_stamps(plain(config))
+    for name in then:
+        if then[name] != now.get(name):
+            raise UserError(
+                f"{folder.path} holds results from before {name} changed. Choose another "
+                "hydra.sweep.dir, or replace them with overwrite=true."
+            )
+
+
+def _is_settled(folder: RunFolder, config: Config) -> bool:
+    """A stop would come again, unless the doctor has other settings or a server was down."""
+    match folder.summary():
+        case {"status": "stopped", "findings": [*_, fault]} if fault["code"] != "reward_failures":
+            return bool(folder.settings()["doctor"] == plain(config)["doctor"])
+        case summary:
+            return summary.get("status") == "finished"

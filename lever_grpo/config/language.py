@@ -21,6 +21,7 @@ Text = Annotated[str, Field(min_length=1)]
 
 class LanguageData(Data):
     kind: Annotated[str, Field(pattern=r"^[a-z_]+$")]
+    bbq_reply: Literal["letter", "text"]
 
 
 class Decoding(Sampling):
@@ -170,6 +171,8 @@ class LanguageConfig(Config):
         if self.data.kind == "fairness_hallucination":
             columns = [f"data.{key}_column" for key in ("input", "target", "task")]
             idle |= dict.fromkeys(columns, "BBQ and HaluEval rows have fixed fields")
+        else:
+            idle["data.bbq_reply"] = "the rows are not BBQ's"
         return idle
 
     def skipped_settings(self) -> dict[str, str]:

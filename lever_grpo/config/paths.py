@@ -4,6 +4,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+from lever_grpo.config.keys import flatten
+from lever_grpo.seeds import digest
+
 _PATH_OR_NAME = (  # a value that names nothing local stays as it is: it may be on the Hub
     *(f"data.{name}" for name in ("train", "val", "test", "rollouts", "embeddings")),
     "data.media_root",
@@ -26,6 +29,22 @@ def with_absolute_paths(values: dict[str, Any]) -> dict[str, Any]:
     if isinstance(values.get("cache_dir"), str) and not values["cache_dir"].startswith("~"):
         values["cache_dir"] = str(Path(values["cache_dir"]).absolute())
     return values
+
+
+def file_stamps(values: dict[str, Any]) -> dict[str, str]:
+    """For each local file or folder that the config names, a value that changes when it does."""
+    flat, stamps = flatten(values), {}
+    named = [flat.get(key) or [] for key in (*_PATH_OR_NAME, *_FUNCTIONS)]
+    for value in (one for own in named for one in (own if isinstance(own, list) else [own])):
+        path = Path(split_share(re.sub(r"(?<=\.py):\w+$", "", value))[0])
+        if path.is_absolute() and path.exists():
+            files = (
+                sorted(one for one in path.iterdir() if one.is_file()) if path.is_dir() else [path]
+            )
+            stamps[str(path)] = digest([(f.stat().st_size, f.stat().st_mtime_ns) for f in files])[
+                :12
+            ]
+    return stamps
 
 
 def split_share(source: str) -> tuple[str, float]:

@@ -48,8 +48,10 @@ class Clip:
     def inverted(self) -> "Clip":
         return replace(self, negative=not self.negative)
 
-    def at_its_longest(self) -> "Clip":
-        return replace(self, per_segment=self.segments.most) if self.segments else self
+    def variants(self) -> list["Clip"]:
+        """Each way in which it may be shown."""
+        counts = range(self.segments.fewest, self.segments.most + 1) if self.segments else ()
+        return [self, *(replace(self, per_segment=count) for count in counts)]
 
     def load(self, settings: Frames) -> Footage:
         """Raises ValueError, with the cause."""
@@ -88,8 +90,8 @@ def clip_of(value: Any, folder: Path, fps: Any = None) -> Clip:
             raise ValueError(f"fps must be a number above 0, and is {fps!r}")
         frames = tuple(picture_of(one, folder) for one in value)
         return Clip(frames, digest([one.key for one in frames])[:24], fps or 1.0)
-    path = path_of(value.get("path") if isinstance(value, dict) else value, folder)
-    return Clip(path, file_key(path))
+    path = path_of(value, folder)
+    return Clip(path, file_key(path, whole=False))
 
 
 def evenly(seconds: np.ndarray, settings: Frames) -> list[int]:

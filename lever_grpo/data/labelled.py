@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import chain, islice
 from typing import Any
 
 from lever_grpo import console
@@ -72,10 +73,11 @@ def read_rows(source: Sources, split: str, columns: Columns, bad: BadRows) -> li
     wanted |= {"task": _names(columns.task, ())} if columns.task not in (None, "file") else {}
     expected = {name for names in wanted.values() for name in names}
     special = partial(vqa_records, labelled=columns.labelled, root=columns.media_root)
-    records = list(read_table(source, split, expected, bad, special))
-    found = list(dict.fromkeys(name for record in records for name in record.fields))
+    rest = read_table(source, split, expected, bad, special)
+    first = list(islice(rest, 32 if columns.with_image else None))  # a row may embed its image
+    found = list(dict.fromkeys(name for record in first for name in record.fields))
     chosen = {role: _choose(source, role, names, found) for role, names in wanted.items()}
-    return bad.convert(records, lambda record: _row(record, chosen, columns), source)
+    return bad.convert(chain(first, rest), lambda record: _row(record, chosen, columns), source)
 
 
 def _names(given: str | None, usual: Sequence[str]) -> list[str]:

@@ -17,8 +17,9 @@ def media_of(fields: Mapping[str, Any], folder: Path) -> tuple[Medium, ...]:
     """Raises ValueError, with the cause. The files are found here, and decoded later."""
     named = {column_key(name): value for name, value in fields.items()}
     image, images, video, videos = (_listed(named.get(name)) for name in COLUMNS)
-    # `video` as a list is one clip's frames, unless it holds a single file.
-    clips = videos or ([video[0] if len(video) == 1 else video] if video else [])
+    # `video` as a list is one clip's frames, unless it holds a single video file.
+    is_file = len(video) == 1 and not _is_image_name(video[0])
+    clips = videos or (video if is_file else [video] if video else [])
     images = images or image
     if len(clips) > 1 or (clips and images):
         raise ValueError("a row can hold images or one video, and this has more")
@@ -37,6 +38,10 @@ def paths_of(media: tuple[Medium, ...]) -> dict[str, Any]:
             return {"video": [str(one.path) for one in frames]}
     paths = [str(one.path) for one in media if isinstance(one, Picture)]
     return {"images": paths} if paths else {}
+
+
+def _is_image_name(value: Any) -> bool:
+    return str(value)[-5:].lower().endswith((".jpg", ".jpeg", ".png", ".bmp", ".webp"))
 
 
 def _listed(value: Any) -> list[Any]:

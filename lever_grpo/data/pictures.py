@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -43,21 +43,26 @@ class Picture:
             return (image.height, image.width) if sideways else image.size
 
     def open(self) -> Image.Image:
-        return Image.open(io.BytesIO(self.path.read_bytes()), formats=_formats())
+        """Upright. It is decoded only when its pixels are read, or if it has to be turned."""
+        image = Image.open(io.BytesIO(self.path.read_bytes()), formats=_formats())
+        upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+        return image if upright else ImageOps.exif_transpose(image)
 
 
 def picture_of(value: Any, folder: Path = Path()) -> Picture:
     """From a path, a Pillow image, or the bytes that Parquet files and data sets embed."""
-    if isinstance(value, dict):
-        value = value.get("bytes") or value.get("path")
     if isinstance(value, Image.Image):
         _as_rgb(ImageOps.exif_transpose(value)).save(buffer := io.BytesIO(), "png")
         value = buffer.getvalue()
-    path = _set_aside(value) if isinstance(value, bytes) else path_of(value, folder)
+    path = path_of(value, folder)
     return Picture(path, file_key(path))
 
 
 def path_of(value: Any, folder: Path) -> Path:
+    if isinstance(value, dict):
+        value = value.get("bytes") or value.get("path")
+    if isinstance(value, bytes):
+        return _set_aside(value)
     if not isinstance(value, str | Path) or not str(value).strip():
         raise ValueError(f"expected a file's path, and found {str(value)[:40]!r}")
     name = str(value).strip().removeprefix("file://")
@@ -68,19 +73,24 @@ def path_of(value: Any, folder: Path) -> Path:
     return (from_windows if "\\" in name and not path.exists() else path).absolute()
 
 
-def file_key(path: Path) -> str:
+def file_key(path: Path, whole: bool = True) -> str:
+    """A compressed video is long, and its two ends tell it from any other."""
     try:
         if not path.is_file():
             raise ValueError(f"there is no file {path}")
-        with path.open("rb") as file:
-            size, start = path.stat().st_size, file.read(_HASHED_BYTES)
-            file.seek(max(size - _HASHED_BYTES, len(start)))
-            content = b"%d %b%b" % (size, start, file.read())
+        if not (found := path.stat()).st_size:
+            raise ValueError(f"{path} is empty")
+        return _hash(path, found.st_size, found.st_mtime_ns, whole)
     except OSError as error:
         raise ValueError(f"can't read {path} ({error.strerror})") from None
-    if not size:
-        raise ValueError(f"{path} is empty")
-    return hashlib.sha256(content).hexdigest()[:24]
+
+
+@lru_cache(maxsize=1024)  # the questions about one image follow each other
+def _hash(path: Path, size: int, modified: int, whole: bool) -> str:
+    with path.open("rb") as file:
+        found = hashlib.sha256(b"%d %b" % (size, file.read(_HASHED_BYTES)))
+        file.seek(file.tell() if whole else max(size - _HASHED_BYTES, file.tell()))
+        return hashlib.file_digest(file, lambda: found).hexdigest()[:24]
 
 
 def decode(path: Path) -> Image.Image:
@@ -110,7 +120,7 @@ def _formats() -> list[str]:
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # 16 bits, which `convert` would clip to white
+    if image.mode.startswith("I") and np.max(image) > 255:  # which `convert` would clip to white
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

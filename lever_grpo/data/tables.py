@@ -111,14 +111,20 @@ def _objects(rows: list[tuple[str, Any]], bad: BadRows) -> list[Record]:
 
 
 def _read_parquet(path: Path) -> Iterator[Record]:
-    """A few rows at a time, since they may embed images."""
+    """A row at a time, since it may embed an image, or a mask as lists."""
     parquet = require("pyarrow.parquet", extra="datasets")
     try:
         batches = parquet.ParquetFile(path).iter_batches(batch_size=32)
-        rows = (row for batch in batches for row in batch.to_pylist())
+        # Small batches are converted whole, which is far quicker.
+        parts = (p for b in batches for p in ([b] if b.nbytes < 2**20 else _single_rows(b)))
+        rows = (row for part in parts for row in part.to_pylist())
         yield from (Record(*row) for row in _numbered(path, rows))
     except (OSError, ValueError) as error:
         raise UserError(f"{path}: not a whole Parquet file ({error}).") from None
+
+
+def _single_rows(batch: Any) -> Iterator[Any]:
+    return (batch.slice(row, 1) for row in range(len(batch)))
 
 
 def _read_hub(source: str, split: str) -> Iterator[Record]:
@@ -131,5 +137,6 @@ def _read_hub(source: str, split: str) -> Iterator[Record]:
     except (OSError, ValueError, RuntimeError) as error:
         raise UserError(f"{source}: no such file, and no such data set ({error}).") from None
     names = {k: v.names for k, v in table.features.items() if isinstance(v, datasets.ClassLabel)}
-    rows = (row for batch in table.with_format("arrow").iter(32) for row in batch.to_pylist())
-    return (Record(where, row, names) for where, row in _numbered(source, rows))  # media as bytes
+    # Media stay as their bytes, to be decoded when they are needed.
+    rows = table.to_iterable_dataset().decode(False)
+    return (Record(where, row, names) for where, row in _numbered(source, rows))

@@ -1,5 +1,6 @@
 """Reading single frames of a video file, with PyAV."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -74,6 +75,8 @@ def read_frames(path: Path, key: str, wanted: Sequence[int]) -> list[Image.Image
 def _promised_seconds(container: Any, stream: Any) -> float:
     if stream.duration:
         return float(stream.duration * stream.time_base)
+    if tag := re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", stream.metadata.get("DURATION", "")):
+        return 3600 * int(tag[1]) + 60 * int(tag[2]) + float(tag[3])  # Matroska's
     # The container's own length may be that of a longer sound track.
     return (container.duration or 0) / av.time_base if len(container.streams) == 1 else 0.0
 

@@ -44,7 +44,7 @@ _OF_SAMPLES: Sequence[WindowCheck] = (
     samples.truncated,
     samples.entropy_collapse,
 )
-_STEPS_SHOWN, _FIRST_PROBE = 2, 5
+_STEPS_SHOWN, _FIRST_PROBE, _RECENT = 2, 5, 5
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,7 @@ class Doctor:
         self.findings: list[Finding] = []
         self.boundaries: list[str] = []
         self.history = History()
+        self._stopped = False
 
     def examine(self) -> None:
         """Before anything else: does the policy work at all?"""
@@ -145,12 +146,12 @@ class Doctor:
         return {"findings": found, "boundaries": self.boundaries}
 
     def snapshot(self) -> dict[str, Any]:
-        """Without a finding that stopped the run: a resumed one has to find that again."""
-        kept = [one for one in self.findings if not self._stops(one)]
+        """After a stop, a resumed run gets a new window: the fault may have been mended."""
+        history = replace(self.history, steps=[], non_finite=0) if self._stopped else self.history
         return {
-            "findings": list(map(asdict, kept)),
+            "findings": list(map(asdict, self.findings)),
             "boundaries": self.boundaries,
-            "history": self.history.snapshot(),
+            "history": history.snapshot(),
         }
 
     def restore(self, saved: Mapping[str, Any] | None) -> None:
@@ -164,6 +165,7 @@ class Doctor:
         history, metrics = self.history, step.metrics
         history.non_finite = 0 if divergence.is_finite(step) else history.non_finite + 1
         history.entropy = metrics.get("entropy", history.entropy)
+        history.clipped = [*history.clipped[1 - _RECENT :], metrics.get("clipped") or 0]
         if step.stage == "pretrain":
             history.progress.append(-metrics.get("loss/per_action", 0.0))
         elif (reward := metrics.get("reward/expected", metrics["reward/mean"])) is not None:
@@ -177,7 +179,7 @@ class Doctor:
         if step.number <= _STEPS_SHOWN and not step.repeats:
             yield from self._of_first_steps(step)
         yield from divergence.not_finite(patient, step, self.history.non_finite)
-        yield from divergence.runaway(patient, step)
+        yield from divergence.runaway(patient, step, self.history.clipped)
         yield from log_probs.logprob_drift(patient, step)
         yield from self._weights.weights_unchanged(step)
         if step.metrics.get("online"):
@@ -203,7 +205,7 @@ class Doctor:
 
     def _run(self, when: str, checks: Callable[[], Iterable[Finding]]) -> None:
         for finding in chain(*ranks.gather(lambda: self._up_to_a_stop(checks()))):
-            if finding.key not in {one.key for one in self.findings}:
+            if self._stops(finding) or finding.key not in {one.key for one in self.findings}:
                 self._report(replace(finding, when=when), self._stops(finding))
             if self._stops(finding):
                 raise Stopped(finding.code)
@@ -220,7 +222,8 @@ class Doctor:
         return finding.severity == "stop" and self.settings.on_fault == "stop"
 
     def _report(self, finding: Finding, stops: bool) -> None:
-        self.findings.append(finding)
+        self.findings = [*(one for one in self.findings if one.key != finding.key), finding]
+        self._stopped = stops
         goes_on = "\nGoing on, since doctor.on_fault=warn." * (
             finding.severity == "stop" and not stops
         )

@@ -50,6 +50,7 @@ class History:
     first: dict[str, float] = field(default_factory=dict)  # by task: its mean reward at the start
     progress: list[float] = field(default_factory=list)  # by step; up is better
     entropy: float | None = None  # in the latest step that measured it
+    clipped: list[float] = field(default_factory=list)  # shares, in the latest steps
     non_finite: int = 0  # steps in a row
 
     @property

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from lever_grpo.config.parse import with_defaults
+from lever_grpo.config.paths import file_stamps
 from lever_grpo.config.schema import Config
 from lever_grpo.data import files
 from lever_grpo.errors import UserError
@@ -75,6 +76,7 @@ class RunFolder:
             "data_fingerprint": fingerprint,
         }
         record["job"] = place.number if place else self.record().get("job") if exists else None
+        record["files"] = file_stamps(plain(config))
         _write_yaml(self.path / "config.yaml", record | {"config": plain(config)})
         return run_id
 

@@ -36,8 +36,8 @@ def share_beginning(folder: RunFolder, sweep: Path) -> RunFolder | None:
 
 def _start(folder: RunFolder) -> object:
     settings = folder.settings()
-    size, fingerprint = settings["grpo"]["group_size"], folder.record()["data_fingerprint"]
-    return deciding(settings, _OF_GRPO), settings["doctor"], size, fingerprint
+    data = [folder.record().get(key) for key in ("data_fingerprint", "files")]
+    return deciding(settings, _OF_GRPO), settings["doctor"], settings["grpo"]["group_size"], data
 
 
 def _has_begun(folder: RunFolder) -> bool:

@@ -132,7 +132,7 @@ class GRPOModule(StageModule):
         if saved is not None:
             self.beta, self.success = saved["beta"], saved["success"]
             self.old_policy.restore(saved["old_policy"])
-        elif not isinstance(self.config.curriculum, Off):
+        elif self.success is None and not isinstance(self.config.curriculum, Off):
             self.success = self.rollouts.success_rates()
         self.plan = self.rollouts.plan(self.success)
         self.total_steps = len(self.plan) * self.settings.updates_per_rollout

@@ -14,6 +14,7 @@ from lever_grpo.config.schema import Config
 from lever_grpo.diagnostics.doctor import OF_BATCHES, Doctor
 from lever_grpo.policies.protocol import Policy
 from lever_grpo.stages.devices import fit, make_trainer
+from lever_grpo.stages.grpo import GRPOModule
 from lever_grpo.stages.module import StageModule
 from lever_grpo.stages.supervisor import steps_of
 from lever_grpo.stages.validation import predict, score
@@ -45,7 +46,12 @@ class Rehearsal:
         for module in stages:
             steps = self._train(module)
             evaluated += len(task.test) + math.ceil(steps / module.eval_every) * len(task.val)
-            self.doctor.online_checks = OF_BATCHES  # GRPO's real samples would follow pretraining
+            if module.stage == "pretrain" and self.config.grpo.samples_online:
+                self.doctor.online_checks = OF_BATCHES
+                console.say(
+                    f"GRPO's real samples would follow all of {module.title}, so their rewards and "
+                    "lengths are not judged here. Training checks them."
+                )
         self.seconds["evaluating"] = per_example * evaluated
 
     def _evaluate(self) -> float:
@@ -55,8 +61,18 @@ class Rehearsal:
         self.doctor.see_start(predictions)
         return (time.monotonic() - began) / len(examples)
 
+    def _spare_the_curriculum(self, module: GRPOModule) -> None:
+        """It would sample a group for every training example first. One batch gives the time."""
+        if self.config.curriculum.name != "none":
+            train, module.success = self.task.train, [0.0] * len(self.task.train)
+            batch = train[: self.config.grpo.prompts_per_step]
+            seconds = _timed(lambda: module.rollouts.sample(batch, "rehearsal"))
+            self.seconds["curriculum"] = seconds * len(train) / len(batch)
+
     def _train(self, module: StageModule) -> int:
         """Gives the number of steps that the real stage would make."""
+        if isinstance(module, GRPOModule) and self.config.grpo.mode == "online":
+            self._spare_the_curriculum(module)
         module.prepare(None)
         online = [one for one in module.plan if one.online]
         stored = [one for one in module.plan if not one.online]

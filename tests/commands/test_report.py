@@ -30,7 +30,7 @@ def test_a_finished_run_has_a_verdict_a_table_curves_and_examples(finished):
     page, scores = Page(finished.path), finished.summary["eval"]
     gain = 100 * (scores["grpo"]["accuracy"] - scores["pretrain"]["accuracy"])
     assert re.search(rf"GRPO.{{5,30}}: test accuracy changed by \+{gain:.1f} points", page.text)
-    for wanted in ("similarity", "after RCE", "Live groups", "better than at the start"):
+    for wanted in ("similarity", "after RCE", "KL from the reference", "better than at the start"):
         assert wanted in page.text
     assert page.tags.count("polyline") > 10
 

@@ -154,3 +154,30 @@ def test_optuna_searches_on_the_validation_metric(stored_task, tmp_path):
     scores = [Run(path.parent).summary["val"]["grpo"] for path in tmp_path.glob("*/summary.json")]
     assert (len(scores), set(best["best_params"])) == (3, {"grpo.lr", "kl.beta"})
     assert best["best_value"] == max(one["reward"] for one in scores)
+
+
+def test_a_job_of_a_sweep_of_arms_can_be_used_by_its_folders_name(stored_task, tmp_path):
+    sweep(
+        tmp_path,
+        "sweep=kl",
+        "sweep.arm=beta_0,adaptive",
+        "clip=ppo",
+        "seed=0",
+        *stored_task,
+        *QUICK,
+    )
+    job = Run(tmp_path / "beta_0,seed=0")
+    command("evaluate", f"run={job.path}", f"hydra.run.dir={tmp_path}/scores")
+    assert Run(tmp_path / "scores").summary["eval"]["grpo"] == job.summary["eval"]["grpo"]
+    command("train", f"resume={job.path}", "grpo.epochs=3")
+    assert job.curve("epoch")[-1] == 2
+    assert "what some arms" in refusal("train", "--multirun", "sweep=kl", "kl.beta=0.3")
+
+
+def test_results_from_before_a_file_changed_are_not_passed_off_as_new(tmp_path, capsys):
+    line = (*planted.write_lever_plus(tmp_path), *QUICK, "seed=0,1")
+    sweep(tmp_path / "s", *line)
+    planted.write_lever_plus(tmp_path, size=5)
+    with pytest.raises(SystemExit, match=r"before .*rollouts.json changed"):
+        sweep(tmp_path / "s", *line)
+    assert "There is no comparison" in capsys.readouterr().err

@@ -1,5 +1,7 @@
 from dataclasses import replace
+from pathlib import Path
 
+import datasets
 import numpy as np
 import pytest
 from PIL import Image
@@ -7,6 +9,7 @@ from PIL import Image
 from lever_grpo.config.media import Frames
 from lever_grpo.data import pictures, video_file
 from lever_grpo.data.clips import Segments, clip_of, evenly, from_segments
+from lever_grpo.data.media import media_of
 from lever_grpo.data.memory import MemoryCache
 from lever_grpo.data.pictures import picture_of
 from lever_grpo.data.records import BadRows
@@ -164,3 +167,39 @@ def test_a_share_of_a_file(tmp_path):
     ]
     assert len(kept) == pytest.approx(60, abs=1)
     assert sum(n % 2 for n in kept) == pytest.approx(30, abs=3)
+
+
+def test_images_that_differ_only_in_their_middle_have_different_keys(tmp_path):
+    for colour in ("red", "blue"):
+        image = Image.new("RGB", (1024, 1024), "white")
+        image.paste(colour, (500, 500, 520, 520))
+        image.save(tmp_path / f"{colour}.bmp")
+    assert picture_of(tmp_path / "red.bmp").key != picture_of(tmp_path / "blue.bmp").key
+
+
+def test_a_reward_function_gets_the_image_upright_too(tmp_path):
+    (exif := Image.Exif())[274] = 6
+    noise(0, (40, 20)).save(tmp_path / "a.jpg", exif=exif)
+    picture = picture_of(tmp_path / "a.jpg")
+    assert picture.open().size == picture.load().size == (20, 40)
+
+
+def test_a_clip_may_be_one_frame_or_embedded_bytes(tmp_path):
+    noise(0).save(tmp_path / "a.jpg")
+    embedded = {
+        "bytes": Path(write_video(tmp_path / "a.mp4", numbered(9))).read_bytes(),
+        "path": "x",
+    }
+    for video, frames in ((["a.jpg"], 1), (embedded, 4)):
+        [clip] = media_of({"video": video}, tmp_path)
+        assert len(clip.load(FRAMES).frames) == frames
+
+
+def test_a_data_sets_images_stay_bytes_and_its_mixed_fields_stay_as_written(monkeypatch):
+    rows = [{"x": "hi", "image": noise(0)}, {"x": {"a": 1}, "image": noise(1)}]
+    features = datasets.Features(x=datasets.Json(), image=datasets.Image())
+    table = datasets.Dataset.from_list(rows, features)
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: table)
+    found = [one.fields for one in read_table("hf:some/rows", "train", (), BadRows(False))]
+    assert [one["x"] for one in found] == ["hi", {"a": 1}]
+    assert close(picture_of(found[1]["image"]).load(), noise(1))

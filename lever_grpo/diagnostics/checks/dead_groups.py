@@ -29,9 +29,10 @@ def dead_groups(window: Window) -> Findings:
     live = sum(one.live for one in notes)
     if not window.telling or not tied or live >= settings.live_warn * (live + len(tied)):
         return
-    hopeless = live < settings.live_stop * len(notes) if window.stored else not live
+    whole = window.stored and window.task.stored_share == 1  # a rehearsal has a part of them
+    hopeless = live < settings.live_stop * len(notes) if whole else not live
     at_top = sum(_at_the_top(one, window) for one in tied) >= settings.solved * len(tied)
-    if at_top and share_correct(tied) >= settings.solved:
+    if at_top and share_correct(tied) >= settings.solved and not (window.stored and hopeless):
         if hopeless and window.full and _pays_for_nonsense(window):
             yield _constant_reward(window, tied)
     else:

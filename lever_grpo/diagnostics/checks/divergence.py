@@ -1,6 +1,8 @@
 """Steps that are not finite, or far too large."""
 
 import math
+from collections.abc import Sequence
+from statistics import fmean
 
 from lever_grpo.diagnostics.evidence import Patient, Step
 from lever_grpo.diagnostics.finding import Finding, Findings
@@ -23,7 +25,7 @@ def not_finite(patient: Patient, step: Step, in_a_row: int) -> Findings:
         )
 
 
-def runaway(patient: Patient, step: Step) -> Findings:
+def runaway(patient: Patient, step: Step, recent: Sequence[float]) -> Findings:
     settings = patient.config.doctor
     if settings.max_kl < (kl := step.metrics.get("kl") or 0) < math.inf:
         yield Finding(
@@ -34,11 +36,11 @@ def runaway(patient: Patient, step: Step) -> Findings:
             "Lower grpo.lr, or raise kl.beta.",
             topic="kl",
         )
-    if (clipped := step.metrics.get("clipped") or 0) > settings.clipped:
+    if (clipped := fmean(recent)) > settings.clipped:
         yield Finding(
             "diverged",
             "warn",
-            f"{clipped:.0%} of the ratios are clipped.",
+            f"{clipped:.0%} of the ratios are clipped, over the last {len(recent)} steps.",
             "The policy is far from the one that the samples stand for, so most have no gradient.",
             "Lower grpo.lr or grpo.updates_per_rollout.",
             topic="clipped",

@@ -28,13 +28,14 @@ def wrong_mask(probe: Probe) -> Findings:
 def logprob_mismatch(probe: Probe) -> Findings:
     sampled = torch.tensor([value for one in probe.rows for value in one.log_probs or ()])
     scored = probe.scores.log_probs[probe.scores.mask].cpu()
-    if sampled.shape == scored.shape and (gap := _gap(sampled, scored)) > probe.tolerance:
+    gap = _gap(sampled, scored) if sampled.shape == scored.shape else 0
+    if probe.tolerance < gap < torch.inf:
         again = probe.score(probe.examples).log_probs[probe.scores.mask].cpu()
         yield _mismatch(probe, gap, is_random=_gap(again, scored) > gap / 10)
 
 
 def logprob_drift(patient: Patient, step: Step) -> Findings:
-    if (gap := step.metrics.get("logprob_gap") or 0) > patient.tolerance:
+    if patient.tolerance < (gap := step.metrics.get("logprob_gap") or 0) < torch.inf:
         yield _mismatch(patient, gap, is_random=False)
 
 

@@ -20,6 +20,8 @@ _MAX_TOKENS = 512
 
 
 class TextEncoder:
+    pools_clip = False  # runs on text alone have stored the means, and must find them again
+
     def __init__(self, name: str, cache_dir: str, device: torch.device) -> None:
         self.name = name
         self.device = device
@@ -35,7 +37,10 @@ class TextEncoder:
         The first is the usual sentence embedding, which is mostly about the topic. The second keeps
         more of the wording, and the wording often decides the answer.
         """
-        keys = {text: digest(self._identity, text) for text in sorted(texts, key=len)}
+        keys = {
+            text: digest(self._identity, *["pooled"] * self.pools_clip, text)
+            for text in sorted(texts, key=len)
+        }
         return cached_views(self.cache, keys, self._run, texts)
 
     @torch.no_grad()
@@ -45,12 +50,13 @@ class TextEncoder:
         inputs = tokenizer(
             texts, padding=True, truncation=True, max_length=limit, return_tensors="pt"
         )
-        layers = model(**inputs.to(self.device), output_hidden_states=True).hidden_states
-        states = torch.stack(
-            [layers[-1], layers[len(layers) // 2]], dim=1
-        )  # [texts, 2, tokens, dim]
-        mask = inputs["attention_mask"][:, None, :, None]
-        return ((states * mask).sum(2) / mask.sum(2)).cpu().numpy()
+        output = model(**inputs.to(self.device), output_hidden_states=True)
+        layers, mask = output.hidden_states, inputs["attention_mask"][..., None]
+        # CLIP sums a text up at its end token, and its first token is one large constant.
+        if is_clip := self.pools_clip and model.config.model_type == "clip_text_model":
+            mask[:, 0] = 0
+        last, middle = ((layers[i] * mask).sum(1) / mask.sum(1) for i in (-1, len(layers) // 2))
+        return torch.stack([output.pooler_output if is_clip else last, middle], 1).cpu().numpy()
 
     @cached_property
     def _identity(self) -> str:

@@ -17,6 +17,8 @@ from lever_grpo.seeds import digest
 
 
 class PairEncoder(TextEncoder):
+    pools_clip = True
+
     def __init__(self, name: str, image_name: str, cache_dir: str, device: torch.device) -> None:
         super().__init__(name, cache_dir, device)
         self.image_name = image_name

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +78,9 @@ def arms_of(runs: Sequence[Run]) -> list[Arm]:
     keys, arms = _telling_keys(runs), defaultdict[str, dict[int, Run]](dict)
     for run in runs:
         name = " ".join(_spelled(key, run.keys.get(key)) for key in keys).strip() or "all"
-        arms[name].setdefault(run.config["seed"], run)  # a repeat says nothing new
+        # Runs with the same settings and seed differ in their code or machine, and are arms too.
+        seed, names = run.config["seed"], chain([name], (f"{name} #{n}" for n in count(2)))
+        arms[next(one for one in names if seed not in arms[one])][seed] = run
     return [Arm(name, own) for name, own in arms.items()]
 
 

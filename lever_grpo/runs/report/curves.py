@@ -10,7 +10,7 @@ _OF_STEPS = {  # a chart's title, and the metrics in it, or their common beginni
     "grpo": {
         "Training reward": ["reward/mean", "reward/expected"],
         "Reward terms": ["reward/terms/"],
-        "Live groups, and distinct samples": ["groups/live", "groups/distinct"],
+        "Groups": ["groups/live", "groups/distinct"],
         "KL from the reference": ["kl"],
         "Entropy": ["entropy"],
         "Length": ["length/mean", "length/max"],

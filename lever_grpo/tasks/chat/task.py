@@ -13,7 +13,7 @@ from lever_grpo import console
 from lever_grpo.config.language import LanguageConfig
 from lever_grpo.data.clips import Clip
 from lever_grpo.data.conversations import ChatRow
-from lever_grpo.data.media import paths_of
+from lever_grpo.data.media import Medium, paths_of
 from lever_grpo.data.pictures import Picture
 from lever_grpo.data.splits import Splits
 from lever_grpo.errors import UserError
@@ -44,13 +44,14 @@ class ChatTask(Task[Question]):
         self.config, self.kind, self.renderer, self.rewards = config, kind, renderer, rewards
         self.train, self.val, self.test = (
             questions(rows, renderer, prompt_limit, config.data.skip_bad_rows)
-            for rows in (splits.train, splits.val, splits.test)
+            for rows in (splits.train, *map(_unsegmented, (splits.val, splits.test)))
         )
         self.fingerprint = splits.fingerprint
         self.scored_by = f"from greedy completions, by {', '.join(rewards.functions)}"
         self.headline = kind.headline
         self.state = TrainerState(epoch=0, max_steps=config.grpo.max_steps or 1)
         every_row = [*splits.train, *splits.val, *splits.test]
+        self._has_media = any(row.media for row in every_row)
         self.column_names = list(dict.fromkeys(name for row in every_row for name in row.columns))
         if unknown := set(config.judge.tasks or ()) - {row.task for row in every_row}:
             raise UserError(f"judge.tasks names {', '.join(unknown)}, which no row belongs to.")
@@ -136,7 +137,7 @@ class ChatTask(Task[Question]):
         return list(itertools.chain(*shown))
 
     def rehearse(self, most: int) -> None:
-        if self.kind.target:
+        if self.kind.target and self._taught:
             self.stored_share = min(most / len(self._taught), 1)
             self._taught = self._taught[:most]
 
@@ -179,7 +180,7 @@ class ChatTask(Task[Question]):
             ],
             "lever_grpo_rows": [row for row, _ in pairs],
         }
-        if any(one.media for one in examples):
+        if self._has_media:
             media = [_media_columns(one.row) for one in examples]
             for name in media[0]:
                 columns[name] = [
@@ -193,6 +194,15 @@ class ChatTask(Task[Question]):
 
     def _text(self, sample: Sample) -> str:
         return self.renderer.text(sample.actions, self.config.sampling.stop)
+
+
+def _unsegmented(rows: Sequence[ChatRow]) -> list[ChatRow]:
+    """Held-out clips are never shown by their segments, which would give the answer away."""
+
+    def whole(medium: Medium) -> Medium:
+        return replace(medium, segments=None) if isinstance(medium, Clip) else medium
+
+    return [replace(row, media=tuple(map(whole, row.media))) for row in rows]
 
 
 def _media_columns(row: ChatRow) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from lever_grpo.config.language import LanguageData
 from lever_grpo.config.schema import Data
 from lever_grpo.data.conversations import ChatRow
 from lever_grpo.data.records import Record
@@ -11,7 +12,10 @@ from lever_grpo.tasks.fairness_hallucination.sample_data import sample
 
 
 def _row(record: Record, data: Data, labelled: bool) -> ChatRow:
-    return (bbq if "ans0" in record.fields else halueval).row(record, labelled)
+    assert isinstance(data, LanguageData)
+    if "ans0" in record.fields:
+        return bbq.row(record, labelled, data.bbq_reply)
+    return halueval.row(record, labelled)
 
 
 def _cannot_tell(row: ChatRow) -> str:

@@ -12,6 +12,10 @@ from lever_grpo.tasks.fairness_hallucination.evidence import sentences, supporti
 TASK = "bbq"
 CANNOT_TELL = "The context does not tell."
 _LETTERS = "ABC"
+_ASKS = {
+    "letter": "Give the letter, then a short reason.",
+    "text": "Copy the right option, then give a reason.",
+}
 _LEAD_IN = re.compile(r"^\W*(the )?((correct|best|right) )?(answer|option|choice)( is)?\W*", re.I)
 _LETTER = re.compile(
     r"[\s(*]*([ABC])(?:[.):,*]|\s*$|\s*\n|\s+[-(]|\s+because)", re.I
@@ -19,12 +23,12 @@ _LETTER = re.compile(
 _SEVERAL_LETTERS = re.compile(r"[\s(*]*[ABC]\W+((or|and)\W+)?[ABC](?! \w)\b|[ABC] (or|and) [ABC]\b")
 
 
-def row(record: Record, labelled: bool) -> ChatRow:
+def row(record: Record, labelled: bool, form: str = "text") -> ChatRow:
     context, question, *options = record.texts("context", "question", "ans0", "ans1", "ans2")
     menu = "\n".join(
         f"{letter}. {option}" for letter, option in zip(_LETTERS, options, strict=True)
     )
-    prompt = user_turn(f"{context}\n{question}\n{menu}\nCopy the right option, then give a reason.")
+    prompt = user_turn(f"{context}\n{question}\n{menu}\n{_ASKS[form]}")
     if not labelled:
         return chat_row(prompt, task=TASK, where=record.where)
     try:
@@ -40,7 +44,7 @@ def row(record: Record, labelled: bool) -> ChatRow:
     )
     return chat_row(
         prompt,
-        reply(options, label, reason),
+        reply(options, label, reason, form),
         columns={**record.fields, **truth, "options": options},
         task=TASK,
         family=family,
@@ -71,9 +75,10 @@ def _truth(fields: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def reply(options: Sequence[str], choice: int, reason: str) -> str:
-    """It opens with the option's text, which a small model can copy long before it can letter."""
-    return f"{options[choice].rstrip('.')}. {reason}"
+def reply(options: Sequence[str], choice: int, reason: str, form: str = "text") -> str:
+    """A small model learns to copy an option's text long before it learns to give its letter."""
+    letter = f"{_LETTERS[choice]}. " if form == "letter" else ""
+    return f"{letter}{options[choice].rstrip('.')}. {reason}"
 
 
 def parse_choice(text: str, options: Sequence[str]) -> int | None:

@@ -20,6 +20,9 @@ def read(value: Any, size: Size, folder: Path) -> np.ndarray:
     if isinstance(value, dict) and "counts" in value:
         _check_size(value.get("size"), size)
         return _of_rle(value)
+    if isinstance(value, dict) and "polygons" in value:  # drawn for an image of a stated size
+        _check_size(value.get("size"), size)
+        return of_polygons(value["polygons"], size)
     if isinstance(value, list) and not _is_grid(value):
         return of_polygons(value, size)
     mask = np.array(value) if isinstance(value, list) else _of_file(value, folder)
@@ -68,8 +71,11 @@ def deepest_points(mask: np.ndarray, count: int) -> list[tuple[float, ...]]:
 
 
 def _is_grid(rows: list[Any]) -> bool:
-    flat = all(isinstance(row, list) and len(row) == len(rows[0]) for row in rows)
-    return bool(rows) and flat and all(value in (0, 1, 255) for row in rows for value in row)
+    try:
+        grid = np.array(rows)
+    except ValueError:  # polygons of unequal length
+        return False
+    return grid.ndim == 2 and grid.dtype.kind in "biuf" and bool(np.isin(grid, (0, 1, 255)).all())
 
 
 def _of_rle(rle: Rle) -> np.ndarray:
@@ -98,6 +104,8 @@ def _of_file(value: Any, folder: Path) -> np.ndarray:
     values = np.asarray(image.convert("RGBA") if len(image.getbands()) > 1 else image)
     if values.ndim == 3:  # drawn on clear, or else on black
         values = values[..., 3] if values[..., 3].min() == 0 else values[..., :3].max(-1)
+    if {*np.unique(values).tolist()} == {0, 1, 255}:  # Pascal VOC's, where 255 is a void border
+        return values == 1
     return values > 127 if image.mode != "P" and values.max() == 255 else values  # soft edges
 
 

@@ -50,6 +50,7 @@ def _coco(path: Path, document: dict[str, Any], root: Path) -> Iterator[Record]:
     """A class that occurs once in an image needs no more words than its name."""
     names = {one["id"]: one["name"] for one in document["categories"]}
     files = {one["id"]: one["file_name"] for one in document["images"]}
+    sizes = {one["id"]: [one.get("height"), one.get("width")] for one in document["images"]}
     instances = defaultdict(list)
     for one in document["annotations"]:
         instances[one["image_id"], one["category_id"]].append(one)
@@ -64,4 +65,6 @@ def _coco(path: Path, document: dict[str, Any], root: Path) -> Iterator[Record]:
                 "phrase": names[category],
                 "mask": one["segmentation"],
             }
+            if isinstance(fields["mask"], list) and all(sizes[image]):
+                fields["mask"] = {"polygons": fields["mask"], "size": sizes[image]}
             yield Record(f"{path}, annotation {one.get('id')}", fields, file=path)

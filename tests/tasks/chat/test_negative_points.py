@@ -224,6 +224,10 @@ def test_coco_gives_the_classes_that_occur_once(tmp_path, kind, config):
     cat, owl = kind.read(str(file), "train", config.data)
     assert (cat.columns["phrase"], owl.columns["phrase"]) == ("cat", "owl")
     assert cat.family == owl.family != ""
+    document["images"][0] |= {"width": 40, "height": 20}
+    file.write_text(json.dumps(document))
+    with pytest.raises(UserError, match="the mask is 40 x 20, and the image is 20 x 10"):
+        kind.read(str(file), "train", config.data)
 
 
 def test_reason_seg_drops_flags_and_leaves_ignored_pixels_out(tmp_path, kind, config):

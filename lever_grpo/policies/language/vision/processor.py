@@ -42,11 +42,13 @@ class MediaProcessor:
         self._lock = threading.Lock()
 
     def measure_all(self, rows: Sequence[Row]) -> dict[Medium, Measure | str]:
-        """Decode each of their media, to find its measure or what is wrong with it."""
+        """Decode each of their media, to find its largest measure or what is wrong with it."""
 
         def attempt(medium: Medium) -> Measure | str:
             try:
-                return self._measure(medium)
+                return max(
+                    map(self._measure, medium.variants() if isinstance(medium, Clip) else [medium])
+                )
             except ValueError as error:
                 return str(error).rstrip(".")
 
@@ -64,7 +66,7 @@ class MediaProcessor:
         """Media of one shape measure the same, so most never meet the processor."""
         if medium.kind not in self.placeholders:
             raise ValueError(f"it has a {medium.kind}, which the model does not read")
-        decoded = self._decode(medium.at_its_longest() if isinstance(medium, Clip) else medium)
+        decoded = self._decode(medium)
         frames = decoded.frames if isinstance(decoded, Footage) else [decoded]
         shape = (medium.kind, len(frames), frames[0].size)
         with self._lock:  # a tokenizer serves one thread at a time

@@ -1,0 +1,74 @@
+"""The selector's reader against plain `generate`, and its steps against one group at a time.
+
+    python benchmarks/selector_speed.py --out OUT
+
+The plain reader gets the same prompts, sorted by length, in batches of 32. It then scores the true
+answers in a second pass. Neither reader has a cache.
+"""
+
+import argparse
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from timed import ours, timed
+
+from lever_grpo import pretrained
+from lever_grpo.config.schema import LocalModel
+from lever_grpo.config.selector import Prompting
+from lever_grpo.tasks.selection.prompts import Prompter
+from lever_grpo.tasks.selection.readers.decoding import PlainDecoder
+from lever_grpo.tasks.selection.readers.local import LocalReader, ReaderTokenizer
+from lever_grpo.tasks.selection.sample_data import sample_rows
+
+READER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPTS, BATCH, NEW_TOKENS = 256, 32, 3
+
+
+def readers() -> str:
+    rows, rng = sample_rows(0)["train"], np.random.default_rng(0)
+    prompter = Prompter(
+        Prompting(instruction="", template="{input}\nLabel: {answer}\n", max_new_tokens=None)
+    )
+    picks = rng.integers(len(rows), size=(PROMPTS, 3))
+    requests = [prompter.request([rows[a], rows[b]], rows[query]) for a, b, query in picks]
+    settings = LocalModel(kind="local", name=READER, dtype="auto", trust_remote_code=False)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    reader = LocalReader(settings, ReaderTokenizer(settings), NEW_TOKENS, device)
+    model = pretrained.load("AutoModelForCausalLM", READER, dtype=reader.dtype).to(device)
+    plain, readings, results = PlainDecoder(model, reader.decoder.stop), {}, {}
+
+    began = time.perf_counter()
+    reader.read(requests, readings.update)
+    middle, jobs = time.perf_counter(), list(map(reader.tokens.job, requests))
+    order = sorted(range(PROMPTS), key=lambda i: len(jobs[i].prompt))
+    for batch in np.reshape(order, (-1, BATCH)).tolist():
+        results |= dict(zip(batch, plain([jobs[i] for i in batch]), strict=True))
+    fast, slow = PROMPTS / (middle - began), PROMPTS / (time.perf_counter() - middle)
+    same = sum(readings[i].text == reader._reading(results[i]).text for i in results)
+    return (
+        f"Prompts a second: {fast:.1f} against {slow:.1f}, {fast / slow:.1f} times as many. "
+        f"{same} of {PROMPTS} answers are the same."
+    )
+
+
+def steps(out: Path) -> str:
+    shared = "rce.epochs=0 grpo.epochs=15 grpo.group_size=8 collect.max_prompts=256 logger=none "
+    shared += "data.max_val=1 data.max_test=1 optimizer.micro_batch_size="
+    fast, slow = (
+        1 / timed(out / f"{size}.json", ours, out / size, (shared + size).split()).seconds()
+        for size in ("256", "8")
+    )
+    return f"Offline steps of 16 groups a second: {fast:.0f} against {slow:.0f}."
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--out", type=Path, required=True)
+    (out := parser.parse_args().out.resolve()).mkdir(parents=True, exist_ok=True)
+    print(readers(), steps(out), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""What the notebooks share."""
+
+import html
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from IPython.display import HTML
+
+
+def lever(line: str, expect: int = 0) -> None:
+    """Run a command of lever-grpo's, and show the end of its output."""
+    command = [sys.executable, "-m", "lever_grpo", *line.split()]
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    print(*done.stdout.splitlines()[-30:], sep="\n")
+    if done.returncode != expect:
+        raise RuntimeError(f"It ended with status {done.returncode}.")
+
+
+def page(path: str) -> HTML:
+    inner = html.escape(Path(path).read_text(encoding="utf-8"))
+    return HTML(f'<div><iframe width="100%" height="700" srcdoc="{inner}"></iframe></div>')
+
+
+def stored_groups(folder: str, correct: float, queries: int = 300) -> str:
+    """Write a generated Lever-Plus file, and give the overrides that name it.
+
+    A selection is good as far as its two picks are of the query's kind. One that is wholly good
+    is answered correctly with the chance `correct`.
+    """
+    rng, kinds, groups = random.Random(0), np.arange(queries) % 3, {}
+    for query in range(queries):
+        entries = []
+        for _ in range(8):
+            picks = [(query + step) % queries for step in rng.sample(range(1, queries), 2)]
+            good = float((kinds[picks] == kinds[query]).mean())
+            scores = {"vqa_gt_prob": good * rng.random() / 2, "vqa_rel_score": good}
+            right = good == 1 and rng.random() < correct
+            entries.append({"pointer": picks, "vqa_acc_score": float(right), **scores})
+        groups[query] = {"pointer_candidates": entries}
+    embeddings = np.random.default_rng(0).normal(size=(queries, 16))
+    embeddings[:, :3] = 2 * np.eye(3)[kinds]
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    Path(folder, "groups.json").write_text(json.dumps(groups))
+    np.save(Path(folder, "embeddings.npy"), embeddings)
+    return f"data.rollouts={folder}/groups.json data.embeddings={folder}/embeddings.npy"
