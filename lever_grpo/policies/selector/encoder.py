@@ -37,10 +37,8 @@ class TextEncoder:
         The first is the usual sentence embedding, which is mostly about the topic. The second keeps
         more of the wording, and the wording often decides the answer.
         """
-        keys = {
-            text: digest(self._identity, *["pooled"] * self.pools_clip, text)
-            for text in sorted(texts, key=len)
-        }
+        identity = [self._identity, *["pooled"] * self.pools_clip]
+        keys = {text: digest(*identity, text) for text in sorted(texts, key=len)}
         return cached_views(self.cache, keys, self._run, texts)
 
     @torch.no_grad()

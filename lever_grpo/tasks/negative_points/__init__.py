@@ -26,7 +26,7 @@ def make_kind(config: LanguageConfig, device: torch.device) -> Kind:
         headers=(*rows.PHRASES, "image", "mask"),
         row=partial(rows.row, notation),
         special=partial(collection_records, root=config.data.media_root),
-        sample=partial(drawn_once, config.cache_dir, "look_alikes.v1", sample_data.draw),
+        sample=partial(drawn_once, config.cache_dir, sample_data.NAME, sample_data.draw),
         rewards={name: partial(scorer.term, name) for name in TERMS},
         baselines={"constant_box": partial(_constant_box, notation)},
         target=partial(target, scorer),

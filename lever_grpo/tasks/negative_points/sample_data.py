@@ -8,6 +8,7 @@ from PIL import Image
 
 from lever_grpo.tasks.drawing import COLOURS, SHAPES, Rows, around, draw_shape, ground
 
+NAME = "look_alikes.v1"
 SIZES = {"train": 144, "val": 24, "test": 64}
 _PLACES, _RADIUS = (0.2, 0.5, 0.8), 0.15
 

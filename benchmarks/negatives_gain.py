@@ -1,0 +1,65 @@
+"""What negative points can do for SAM2, given the true box and points. No policy is involved.
+
+    python benchmarks/negatives_gain.py [DATA]
+
+"Placed" are the two deepest points of the confusion region. "Chosen" are those of SFT's targets,
+which keep a point only if it raises the IoU against the true mask.
+"""
+
+import argparse
+from dataclasses import replace
+
+import numpy as np
+import torch
+from runs import interval
+
+from lever_grpo.config.files import default_cache_dir
+from lever_grpo.config.media import Segmenter
+from lever_grpo.config.schema import Data
+from lever_grpo.data.conversations import ChatRow
+from lever_grpo.data.records import BadRows, Record
+from lever_grpo.data.tables import read_table
+from lever_grpo.tasks.drawing import drawn_once
+from lever_grpo.tasks.negative_points import masks, rows, sample_data
+from lever_grpo.tasks.negative_points.answers import Notation
+from lever_grpo.tasks.negative_points.published import collection_records
+from lever_grpo.tasks.negative_points.scoring import Scorer, truth_of
+from lever_grpo.tasks.negative_points.segmenter import Sam2
+from lever_grpo.tasks.negative_points.targets import target
+
+NOTATION = Notation("unit")
+DATA = Data.model_construct(**dict.fromkeys(Data.model_fields))
+
+
+def ious(scorer: Scorer, row: ChatRow) -> list[float]:
+    """Without negatives, with placed ones, and with chosen ones."""
+    chosen = NOTATION.read(target(scorer, row), row)
+    bare = replace(chosen, negatives=())
+    confusion = scorer.mask(row, bare) & ~truth_of(row)[0]
+    placed = replace(bare, negatives=tuple(masks.deepest_points(confusion, 2)))
+    return [
+        100 * scorer.assess(row, NOTATION.write(one, row)).iou for one in (bare, placed, chosen)
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("data", nargs="?", help="the sample data's test scenes by default")
+    if source := parser.parse_args().data:
+        records = read_table(
+            source, "test", (), BadRows(False), lambda x: collection_records(x, None)
+        )
+    else:
+        drawn = drawn_once(default_cache_dir(), sample_data.NAME, sample_data.draw, 0)
+        records = [Record("", fields) for fields in drawn["test"]]
+    settings = Segmenter(name="facebook/sam2.1-hiera-tiny", size=512, coordinates="unit")
+    scorer = Scorer(Sam2(settings, 0.1, torch.device("cpu")), NOTATION)
+    found = [ious(scorer, rows.row(NOTATION, record, DATA, True)) for record in records]
+    bare, placed, chosen = np.array(found).T[:, None]
+    print(f"{len(found)} objects. IoU x 100 without negatives: {interval(bare)}.")
+    print(f"Placed negatives add {interval(placed - bare)}, and chosen {interval(chosen - bare)}.")
+    print(f"{(chosen > bare).mean():.0%} of the targets have a negative.")
+
+
+if __name__ == "__main__":
+    main()
