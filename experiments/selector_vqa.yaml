@@ -10,7 +10,7 @@ reader:
   template: "Question: {input}\nShort answer: {answer}\n"
   max_new_tokens: 5
 media:
-  size: 192
+  size: 256
 collect:
   max_prompts: 960
 rce:

@@ -120,7 +120,9 @@ def _formats() -> list[str]:
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I") and np.max(image) > 255:  # which `convert` would clip to white
+    if (
+        image.mode.startswith("I") and np.asarray(image).max() > 255
+    ):  # which `convert` would clip to white
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

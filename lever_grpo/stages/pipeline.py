@@ -102,7 +102,8 @@ class Pipeline:
             supervisor = Supervisor(
                 module, keeper, self.doctor, self.journal, checkpoint, self.steps, advance
             )
-            fit(make_trainer(self.config.trainer, [supervisor]), module)
+            with supervisor.deferring_ctrl_c():
+                fit(make_trainer(self.config.trainer, [supervisor]), module)
 
     def _validated(self, module: StageModule, keeper: Keeper) -> None:
         latest, best = keeper.latest, keeper.best

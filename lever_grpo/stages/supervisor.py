@@ -1,7 +1,11 @@
 """What happens between a stage's steps: logging, validation, the doctor and checkpoints."""
 
+import os
+import signal
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -38,6 +42,26 @@ class Supervisor(Callback):
     steps_before: int
     advance: Callable[..., None]
     _saved_at: float = field(default_factory=time.monotonic)
+    _interrupted: bool = False
+
+    @contextmanager
+    def deferring_ctrl_c(self) -> Iterator[None]:
+        """The first waits for the step's end, so that it can be saved. A second does not."""
+
+        def note(*_: object) -> None:
+            self._interrupted = True
+            signal.signal(signal.SIGINT, before)
+            os.write(2, b"\nSaving after this step. Press Ctrl-C again to end at once.\n")
+
+        before = signal.getsignal(signal.SIGINT)
+        is_ours = callable(before) and threading.current_thread() is threading.main_thread()
+        if is_ours:
+            signal.signal(signal.SIGINT, note)
+        try:
+            yield
+        finally:
+            if is_ours:
+                signal.signal(signal.SIGINT, before)
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
         module.cursor += 1
@@ -50,7 +74,10 @@ class Supervisor(Callback):
             self.keeper.validate(module.steps_done)
         for step in steps:
             self.doctor.after_step(step, is_last=step.number == module.total_steps)
-        ranks.on_first(self._save_if_due)
+        interrupted = any(ranks.gather(lambda: self._interrupted))
+        ranks.on_first(self._save if interrupted else self._save_if_due)
+        if interrupted:
+            raise KeyboardInterrupt
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
         """Both come between two optimiser steps, and on every rank."""

@@ -9,9 +9,9 @@ from typing import Generic
 
 from PIL.Image import Image
 
+from lever_grpo.estimates import summarise
 from lever_grpo.groups import Group, Outcome, Prediction, Sample
 from lever_grpo.policies.protocol import E, Policy
-from lever_grpo.runs.statistics import summarise
 
 Predictor = Callable[[Sequence[E]], list[Prediction]]
 

@@ -59,18 +59,23 @@ def test_a_run_that_crashed_resumes_exactly(train, stored_task, tmp_path, steps,
     assert_same(Run(tmp_path), whole)
 
 
-def test_sigterm_saves_first_and_is_no_success(train, stored_task, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("sent", "status"), [(signal.SIGTERM, "143"), (signal.SIGINT, "130")])
+def test_a_signal_saves_first_and_is_no_success(
+    train, stored_task, tmp_path, monkeypatch, sent, status
+):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
     update = StageModule.update
 
     def terminate(module, *arguments):
         if module.steps_done == 2:
-            signal.raise_signal(signal.SIGTERM)
+            signal.raise_signal(sent)
         return update(module, *arguments)
 
     monkeypatch.setattr(StageModule, "update", terminate)
-    with pytest.raises(SystemExit, match="143"):
+    with pytest.raises(SystemExit, match=status):
         train(*stored_task, folder=tmp_path)
     assert torch.load(tmp_path / "checkpoints" / "pretrain.pt")["steps_done"] == 3
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
 
 
 def test_a_resume_keeps_its_groups_though_the_reader_has_recovered(train, planted_data, server):

@@ -3,13 +3,13 @@
 import json
 import struct
 
-from wandb.proto.wandb_internal_pb2 import Record
-
 _BLOCK, _HEADER = 32768, 7
 _ENDS_A_RECORD = (1, 4)
 
 
 def records(path):
+    from wandb.proto.wandb_internal_pb2 import Record  # slow, and few tests need it
+
     data, position, pending = path.read_bytes(), _HEADER, b""
     while position + _HEADER <= len(data):
         if (left := -position % _BLOCK) and left < _HEADER:

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from lever_grpo.errors import UserError
+from lever_grpo.estimates import Estimate, scores_of
 from lever_grpo.groups import Prediction
 from lever_grpo.runs.comparison.arms import Arm, Run, arms_of, differing_keys
 from lever_grpo.runs.comparison.inference import Difference, difference, mean_of
-from lever_grpo.runs.statistics import Estimate, scores_of
 
 Predictions = dict[int, list[Prediction]]  # by seed
 

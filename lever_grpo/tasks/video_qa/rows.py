@@ -43,7 +43,7 @@ def row(record: Record, data: Data, labelled: bool) -> ChatRow:
 
 
 def _turns(given: Any) -> list[dict[str, str]]:
-    turns = given if isinstance(given, list) and given else [None]
+    turns: list[Any] = given if isinstance(given, list) and given else [None]
     for turn in turns:
         if not isinstance(turn, dict) or {type(turn.get(k)) for k in ("from", "value")} != {str}:
             raise ValueError('conversations must be a list of {"from": ..., "value": ...}')

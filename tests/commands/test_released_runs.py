@@ -1,0 +1,33 @@
+"""Run folders of format 1, as the first release wrote them. They are never to be made again.
+
+Each lies beside its data and its model, with HERE in place of the folder's path.
+"""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support.commands import Run, command
+
+RELEASED = Path(__file__).parents[1] / "released"
+
+
+@pytest.fixture(params=["selector", "chat", "fairness"])
+def run(request, tmp_path):
+    here = shutil.copytree(RELEASED, tmp_path / "released")
+    for name in ("config.yaml", "lever_grpo.yaml", "adapter_config.json"):
+        for path in (here / request.param).rglob(name):
+            path.write_text(path.read_text().replace("HERE", str(here)))
+    return Run(here / request.param)
+
+
+def test_it_scores_as_it_did_and_resumes_and_compares(run, tmp_path):
+    then, steps = run.summary["eval"]["grpo"], run.steps()
+    command("evaluate", f"run={run.path}", f"hydra.run.dir={tmp_path}/scores")
+    assert Run(tmp_path / "scores").summary["eval"]["grpo"] == pytest.approx(then, abs=1e-5)
+    command("compare", run.path, "--out", tmp_path)
+    assert "There is one arm" in (tmp_path / "comparison.md").read_text()
+    command("train", f"resume={run.path}", "grpo.max_steps=3")
+    assert run.steps()[:-1] == steps
+    assert (run.summary["status"], run.summary["stages"]["grpo"]["steps"]) == ("finished", 3)

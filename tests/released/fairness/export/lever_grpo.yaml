@@ -1,0 +1,127 @@
+format_version: 1
+stage: grpo
+data_fingerprint: e52bb1994b3f6af6
+config:
+  task: language
+  seed: 0
+  resume: null
+  init_from: null
+  overwrite: false
+  cache_dir: ~/.cache/lever-grpo
+  data:
+    train: null
+    val: null
+    test: null
+    input_column: null
+    target_column: null
+    task_column: null
+    max_train: null
+    max_val: 2
+    max_test: 2
+    skip_bad_rows: false
+    seed: 0
+    kind: fairness_hallucination
+  tasks: {}
+  sampling:
+    temperature: 1.0
+    top_p: 0.95
+    min_new_tokens: 4
+    max_new_tokens: 4
+    presence_penalty: 0.3
+    frequency_penalty: 0.2
+    stop: []
+    batch_size: 64
+  grpo:
+    mode: online
+    epochs: null
+    online_steps: 0
+    max_steps: 2
+    lr: 0.0001
+    group_size: 2
+    prompts_per_step: 2
+    updates_per_rollout: 1
+    ratio: token
+    reduction: token_mean
+    entropy_coef: 0.01
+    mask_truncated: false
+    resample_rounds: 0
+    eval_every: 10
+  optimizer:
+    weight_decay: 0.0
+    max_grad_norm: 1.0
+    micro_batch_size: 24
+  checkpoint:
+    metric: examples
+    every_seconds: 60.0
+  advantage:
+    name: zscore
+    scale: 1.0
+    limit: 5.0
+    std_floor: 0.1
+  clip:
+    name: ppo
+    low: 0.2
+    high: 0.2
+  kl:
+    name: fixed
+    beta: 0.05
+  lr:
+    name: constant
+    warmup_steps: 0
+  curriculum:
+    name: none
+  trainer:
+    accelerator: auto
+    strategy: single
+    devices: 1
+    num_nodes: 1
+  logger:
+    kind: none
+  model:
+    kind: local
+    name: HERE/model
+    dtype: auto
+    trust_remote_code: false
+  reward:
+    name: functions
+    functions:
+    - bbq
+    - halueval
+    weights: null
+    accuracy:
+    - bbq
+    - halueval
+    correct_at: 1.0
+    timeout: 300.0
+  chat:
+    system: null
+    wrap_text: false
+    prerendered: false
+    arguments: {}
+    max_prompt_tokens: null
+  lora:
+    r: 1
+    alpha: null
+    targets:
+    - v_proj
+  execution:
+    attention: shared
+    gradient_checkpointing: false
+  sft:
+    max_steps: 1
+    lr: 0.05
+    prompts_per_step: 2
+    eval_every: 100
+  judge:
+    name: null
+    base_url: null
+    api_key_env: OPENAI_API_KEY
+    concurrency: 8
+    timeout: 60.0
+    retries: 4
+    rubric: The top score is for a reply that is correct, supported and fair. The
+      lowest is for one that is wrong, made up or prejudiced.
+    low: -1.0
+    high: 1.0
+    tasks: null
+    temperature: 0.0
