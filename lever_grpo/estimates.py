@@ -45,12 +45,13 @@ def scores_of(predictions: Sequence[Prediction], name: str) -> dict[int, float]:
     return {one.id: one.scores[name] for one in predictions if name in one.scores}
 
 
-def estimate(values: Sequence[float]) -> Estimate:
-    """Wilson's interval for values of 0 and 1, which stays honest near the ends; else Student's."""
-    if set(values) <= {0.0, 1.0}:
+def estimate(values: Sequence[float], is_share: bool = True) -> Estimate:
+    """Wilson's interval for right and wrong, which stays honest near the ends; else Student's."""
+    if is_share and set(values) <= {0.0, 1.0}:
         low, high = stats.binomtest(round(sum(values)), len(values)).proportion_ci(method="wilson")
         return Estimate(fmean(values), float(low), float(high))
-    return _student(values)
+    found = _student(values)
+    return Estimate(found.mean, max(found.low, 0), min(found.high, 1)) if is_share else found
 
 
 def paired_gain(after: dict[int, float], before: dict[int, float]) -> Estimate:

@@ -1,7 +1,7 @@
 # @package _global_
 # Ways to turn rewards into advantages. Rank and RLOO coincide on rewards of only 0 and 1.
 defaults:
-  - /multirun: named
+  - /folders: named
   - _self_
 
 sweep:

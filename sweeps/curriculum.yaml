@@ -1,7 +1,7 @@
 # @package _global_
 # Which examples the first epochs may use.
 defaults:
-  - /multirun: named
+  - /folders: named
   - _self_
 
 sweep:

@@ -2,7 +2,7 @@
 # Lever-Plus's stalled run, the four changes that had failed, and the fixes that it proposed.
 # collect.methods=[misleading] gives groups with almost no correct selection.
 defaults:
-  - /multirun: named
+  - /folders: named
   - _self_
 
 sweep:

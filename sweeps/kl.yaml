@@ -1,7 +1,7 @@
 # @package _global_
 # The weight of the KL term, with and without clipping.
 defaults:
-  - /multirun: named
+  - /folders: named
   - _self_
 
 sweep:

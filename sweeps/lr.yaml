@@ -1,7 +1,7 @@
 # @package _global_
 # GRPO's learning rate.
 defaults:
-  - /multirun: named
+  - /folders: named
   - _self_
 
 sweep:

@@ -1,7 +1,7 @@
 # @package _global_
 # The selector's six rewards. They differ only on data with several answers to a question.
 defaults:
-  - /multirun: named
+  - /folders: named
   - _self_
 
 sweep:

@@ -2,7 +2,7 @@
 # Optuna's search over the learning rate and the KL weight, on checkpoint.metric in validation.
 # It needs: pip install '.[sweeps]'
 defaults:
-  - /multirun: named
+  - /folders: named
   - override /hydra/sweeper: optuna
   - override /kl: fixed
   - _self_

@@ -137,6 +137,17 @@ def _read_hub(source: str, split: str) -> Iterator[Record]:
     except (OSError, ValueError, RuntimeError) as error:
         raise UserError(f"{source}: no such file, and no such data set ({error}).") from None
     names = {k: v.names for k, v in table.features.items() if isinstance(v, datasets.ClassLabel)}
-    # Media stay as their bytes, to be decoded when they are needed.
-    rows = table.to_iterable_dataset().decode(False)
-    return (Record(where, row, names) for where, row in _numbered(source, rows))
+    for name, feature in table.features.items():
+        if (undecoded := _undecoded(feature)) != feature:
+            table = table.cast_column(name, undecoded)
+    return (Record(where, row, names) for where, row in _numbered(source, table))
+
+
+def _undecoded(feature: Any) -> Any:
+    """Media stay as their bytes, to be decoded when they are needed."""
+    if isinstance(feature, dict):
+        return {name: _undecoded(inner) for name, inner in feature.items()}
+    if type(feature).__name__ in ("Image", "Video"):
+        return replace(feature, decode=False)
+    inner = getattr(feature, "feature", None)
+    return feature if inner is None else replace(feature, feature=_undecoded(inner))

@@ -51,9 +51,9 @@ class Results:
         console.print("\n".join(lines), soft_wrap=True)
 
     def estimate(self, entry: str, score: str) -> Estimate:
-        found = estimate(list(scores_of(self.test[entry], score).values()))
-        share = Estimate(found.mean, max(found.low, 0), min(found.high, 1))
-        return share if score == "accuracy" else found
+        return estimate(
+            [*scores_of(self.test[entry], score).values()], is_share=score == "accuracy"
+        )
 
     def gain(self, score: str) -> Estimate | None:
         """Of GRPO on the test data, over where it started."""

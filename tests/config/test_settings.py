@@ -8,12 +8,15 @@ from tests.support.commands import composed, finish, refusal, start
 
 OPTIONS = [f"{file.parent.name}={file.stem}" for file in sorted(CONF.glob("*/*.yaml"))]
 OPTIONS += [f"experiment={file.stem}" for file in sorted(CONF.parent.glob("experiments/*.yaml"))]
+OPTIONS += [f"sweep={file.stem}" for file in sorted(CONF.parent.glob("sweeps/*.yaml"))]
+OPTIONS.remove("folders=named")  # the sweeps' own
 NEEDS = {
     "model=endpoint": ["model.name=m", "model.base_url=http://127.0.0.1:1/v1"],
     "task=language": ["experiment=custom"],
     "reward=functions": ["experiment=custom"],
-    "experiment=math_full": ["data.train=a.jsonl"],
-    "experiment=fairness_hallucination_full": ["data.train=[a,b]"],
+    "segmenter=sam2_tiny": ["experiment=negative_points"],
+    "segmenter=sam2_large": ["experiment=negative_points"],
+    **{option: ["data.train=[a,b]"] for option in OPTIONS if option.endswith("_full")},
 }
 
 

@@ -196,10 +196,10 @@ def test_a_clip_may_be_one_frame_or_embedded_bytes(tmp_path):
 
 
 def test_a_data_sets_images_stay_bytes_and_its_mixed_fields_stay_as_written(monkeypatch):
-    rows = [{"x": "hi", "image": noise(0)}, {"x": {"a": 1}, "image": noise(1)}]
-    features = datasets.Features(x=datasets.Json(), image=datasets.Image())
+    rows = [{"x": "hi", "images": []}, {"x": {"a": 1}, "images": [noise(1)]}]
+    features = datasets.Features(x=datasets.Json(), images=datasets.List(datasets.Image()))
     table = datasets.Dataset.from_list(rows, features)
     monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: table)
     found = [one.fields for one in read_table("hf:some/rows", "train", (), BadRows(False))]
     assert [one["x"] for one in found] == ["hi", {"a": 1}]
-    assert close(picture_of(found[1]["image"]).load(), noise(1))
+    assert close(picture_of(found[1]["images"][0]["bytes"]).load(), noise(1))

@@ -5,30 +5,52 @@ import json
 import pytest
 import torch
 
-from tests.support import planted
+from tests.support import planted, vision
 from tests.support.commands import Run, command, finish, start
 from tests.support.wandb_file import read_run
 
+RECIPES = ["selector", "lever_plus", "custom", "bfloat16", "math", "fairness"]
+RECIPES += ["video_qa", "negative_points", "selector_vqa"]
 
-@pytest.fixture
-def recipes(text_task, stored_task, chat_task, chat_model, smol_vlm):
-    small = ["data.max_val=2", "data.max_test=2", "grpo.max_steps=4", "grpo.prompts_per_step=12"]
-    tiny = [f"model.name={chat_model}", *small]
-    taught = ["sft.max_steps=30", "sft.lr=0.02", "sft.prompts_per_step=2", "lora.r=0"]
+
+@pytest.fixture(scope="module")
+def recipes(text_task, stored_task, chat_task, chat_model, smol_vlm, tmp_path_factory):
+    """Each online one fills a window that is small, so that every check has its say."""
+    small = ["data.max_val=2", "data.max_test=2", "grpo.max_steps=2", "doctor.window=8"]
+    small += ["grpo.prompts_per_step=4", "grpo.group_size=4"]
+    # A tiny model can be taught a few rows, and is then as uncertain as a real one on many.
+    taught = ["data.max_train=4", "lora.r=0", "sft.lr=0.01", "sft.prompts_per_step=2", *small]
+    taught += ["checkpoint.metric=examples", "grpo.lr=1e-5"]
+    reads, sees = [f"model.name={chat_model}", *taught], [f"model.name={smol_vlm}", "media.size=32"]
+    clip = vision.save_clip(tmp_path_factory.mktemp("clip"))
+    encoders = [f"selector.encoder={clip}", f"image_encoder.name={clip}", "selector.width=16"]
     return {
-        "selector": [*text_task, "experiment=selector_online", "rce.epochs=1", "grpo.epochs=1"],
+        "selector": [*text_task, "grpo.online_steps=3", "rce.epochs=1", "grpo.epochs=1"],
         "lever_plus": stored_task,
         "custom": [*chat_task, *small, "sft.max_steps=3"],
         "bfloat16": [*chat_task, *small, "model.dtype=bfloat16", "sampling.temperature=0.7"],
-        "math": ["experiment=math", *tiny, *taught, "sampling.max_new_tokens=8"],
-        "fairness": ["experiment=fairness_hallucination", *tiny, *taught, "sft.max_steps=90"],
+        "math": ["experiment=math", *reads, "sft.max_steps=20"],
+        "fairness": ["experiment=fairness_hallucination", *reads, "sft.max_steps=40"],
+        "video_qa": [
+            "experiment=video_qa",
+            *sees,
+            *taught,
+            "sft.max_steps=40",
+            "sft.eval_every=99",
+        ],
+        "negative_points": [
+            *("experiment=negative_points", *sees, *taught, "sft.max_steps=70"),
+            *("segmenter.size=128", "data.max_train=2"),
+        ],
+        "selector_vqa": [
+            *("experiment=selector_vqa", *sees, *encoders, *small[:3]),
+            *("data.max_train=12", "rce.epochs=1", "reward=hard_plus_gtprob_plus_rel"),
+        ],
     }
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize(
-    "name", ["selector", "lever_plus", "custom", "bfloat16", "math", "fairness"]
-)
+@pytest.mark.parametrize("name", RECIPES)
 def test_no_healthy_recipe_is_stopped(train, recipes, name, seed):
     run = train(*recipes[name], f"seed={seed}")
     assert (run.summary["status"], run.findings("stop")) == ("finished", {})

@@ -9,7 +9,7 @@ from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.table import Column, Table
+from rich.table import Table
 
 from lever_grpo.data.files import write_text
 from lever_grpo.runs.comparison.arms import Arm
@@ -26,11 +26,14 @@ _CURVES = {
 
 
 def show(comparison: Comparison) -> None:
-    cells, console = _cells(comparison), Console(markup=False, highlight=False, emoji=False)
+    # A line that the terminal has to wrap reads better than a cell that is cut up.
+    cells, console = (
+        _cells(comparison),
+        Console(markup=False, highlight=False, emoji=False, width=999),
+    )
     headers = [*cells[0]]
     for chosen in (headers[:6], [headers[0], *headers[6:]]):  # two tables, to fit a terminal
-        columns = [Column(name, overflow="fold") for name in chosen]
-        table = Table(*columns, box=box.SIMPLE_HEAD)
+        table = Table(*chosen, box=box.SIMPLE_HEAD)
         for row in cells:
             table.add_row(*(row[name] for name in chosen))
         console.print(table)

@@ -80,7 +80,7 @@ class Comparison:
     def notes(self) -> list[str]:
         split = "validation" if self.split == "val" else self.split
         notes = [
-            f"{self.metric} on {len(self.examples)} {split} examples. The 95% intervals allow for "
+            f"This is {self.metric} on {len(self.examples)} {split} examples. The 95% intervals allow for "
             "seeds and examples, and those of the differences also for the number of arms.",
             f"The keys that differ: {', '.join(self.keys) or 'none'}.",
         ]
