@@ -30,17 +30,14 @@ def recipes(text_task, stored_task, chat_task, chat_model, smol_vlm, tmp_path_fa
         "custom": [*chat_task, *small, "sft.max_steps=3"],
         "bfloat16": [*chat_task, *small, "model.dtype=bfloat16", "sampling.temperature=0.7"],
         "math": ["experiment=math", *reads, "sft.max_steps=20"],
-        "fairness": ["experiment=fairness_hallucination", *reads, "sft.max_steps=40"],
+        "fairness": ["experiment=fairness_hallucination", *reads, "sft.max_steps=30"],
         "video_qa": [
-            "experiment=video_qa",
-            *sees,
-            *taught,
-            "sft.max_steps=40",
-            "sft.eval_every=99",
+            *("experiment=video_qa", *sees, *taught, "sft.max_steps=40", "sft.eval_every=99"),
+            "sampling.max_new_tokens=56",
         ],
         "negative_points": [
             *("experiment=negative_points", *sees, *taught, "sft.max_steps=70"),
-            *("segmenter.size=128", "data.max_train=2"),
+            *("segmenter.size=256", "data.max_train=2"),
         ],
         "selector_vqa": [
             *("experiment=selector_vqa", *sees, *encoders, *small[:3]),

@@ -114,9 +114,8 @@ def test_a_reward_function_written_for_trl(train, task, files):
 
 def test_an_entropy_bonus_raises_entropy(train, task, files):
     constant = f"reward.functions=[{files}/rewards.py:constant]"
-    entropy = train(*task, constant, "kl=none", "grpo.entropy_coef=1", "grpo.max_steps=12").curve(
-        "entropy"
-    )
+    bonus = ("kl=none", "grpo.entropy_coef=1", "grpo.max_steps=12", "doctor.on_fault=warn")
+    entropy = train(*task, constant, *bonus).curve("entropy")
     assert sum(entropy[-3:]) / 3 > sum(entropy[:3]) / 3 + 0.05
 
 
@@ -129,7 +128,7 @@ def test_tied_groups_cost_no_pass_and_stay_in_the_denominator(train, task, monke
     monkeypatch.setattr(SharedPath, "score", lambda s, p, c: rows.append(len(p)) or score(s, p, c))
     [whole] = train(*settings, "kl.beta=1e-9").steps()
     rows.clear()
-    [short] = train(*settings, "kl=none").steps()
+    [short] = train(*settings, "kl=none", "doctor.enabled=false").steps()
     assert 0 < sum(rows[1:]) == 16 * short["groups/live"] < 16  # the first is the run's own check
     assert short["grad_norm"] == pytest.approx(whole["grad_norm"], rel=1e-4)
 

@@ -80,8 +80,8 @@ class Comparison:
     def notes(self) -> list[str]:
         split = "validation" if self.split == "val" else self.split
         notes = [
-            f"This is {self.metric} on {len(self.examples)} {split} examples. The 95% intervals allow for "
-            "seeds and examples, and those of the differences also for the number of arms.",
+            f"This is {self.metric} on {len(self.examples)} {split} examples. The 95% intervals "
+            "allow for seeds and examples, and those of differences for the number of arms too.",
             f"The keys that differ: {', '.join(self.keys) or 'none'}.",
         ]
         if any(len(row.arm.runs) == 1 for row in self.rows):
