@@ -37,7 +37,8 @@ def recipes(text_task, stored_task, chat_task, chat_model, smol_vlm, tmp_path_fa
         ],
         "negative_points": [
             *("experiment=negative_points", *sees, *taught, "sft.max_steps=70"),
-            *("segmenter.size=256", "data.max_train=2"),
+            *("segmenter.size=256", "segmenter.coordinates=pixels", "data.max_train=2"),
+            *("sampling.temperature=0.5", "grpo.group_size=8", "doctor.window=4"),
         ],
         "selector_vqa": [
             *("experiment=selector_vqa", *sees, *encoders, *small[:3]),
@@ -51,6 +52,7 @@ def recipes(text_task, stored_task, chat_task, chat_model, smol_vlm, tmp_path_fa
 def test_no_healthy_recipe_is_stopped(train, recipes, name, seed):
     run = train(*recipes[name], f"seed={seed}")
     assert (run.summary["status"], run.findings("stop")) == ("finished", {})
+    assert any(run.curve("groups/live")) or all(run.curve("reward/correct"))
 
 
 def test_a_solved_task_is_no_fault_even_when_it_starts_solved(train, chat_task, tmp_path):

@@ -12,7 +12,7 @@ from lever_grpo.data.records import Record, column_key
 from lever_grpo.seeds import digest
 from lever_grpo.tasks.chat.rewards import block
 
-_ROLES = {"human": "user", "gpt": "assistant"}
+_ROLES = {"human": "user", "gpt": "assistant"} | {r: r for r in ("system", "user", "assistant")}
 
 
 def row(record: Record, data: Data, labelled: bool) -> ChatRow:
@@ -47,7 +47,9 @@ def _turns(given: Any) -> list[dict[str, str]]:
     for turn in turns:
         if not isinstance(turn, dict) or {type(turn.get(k)) for k in ("from", "value")} != {str}:
             raise ValueError('conversations must be a list of {"from": ..., "value": ...}')
-    return [{"role": _ROLES.get(t["from"], t["from"]), "content": t["value"]} for t in turns]
+        if column_key(turn["from"]) not in _ROLES:
+            raise ValueError(f"a turn is from {turn['from']!r}, not one of: {', '.join(_ROLES)}")
+    return [{"role": _ROLES[column_key(t["from"])], "content": t["value"]} for t in turns]
 
 
 def _segments(meta: Any) -> Segments | None:

@@ -5,8 +5,10 @@ from PIL import Image
 
 import lever_grpo
 from lever_grpo.data.clips import Clip
+from lever_grpo.data.records import Record
+from lever_grpo.tasks.video_qa import rows as loader
 from lever_grpo.tasks.video_qa.rewards import answer_format, menu_accuracy, think_format
-from tests.support.commands import Run, command, read_lines, refusal
+from tests.support.commands import Run, command, composed, read_lines, refusal
 from tests.support.vision import write_image, write_video
 
 THINK, ANSWER = "<think>a</think>", "<answer>(1)</answer>"
@@ -200,3 +202,13 @@ def test_the_sample_data_trains(train, smol_vlm):
         "grpo.max_steps=0",
     )
     assert run.curve("loss", "pretrain") == sorted(run.curve("loss", "pretrain"), reverse=True)
+
+
+def test_speakers_are_known_in_any_case_and_others_are_refused():
+    def row(*speakers):
+        fields = {"conversations": [{"from": one, "value": "(1)"} for one in speakers]}
+        return loader.row(Record("", fields), composed("experiment=video_qa").data, True)
+
+    assert row(" Human", "GPT").prompt == row("human", "gpt").prompt
+    with pytest.raises(ValueError, match="from 'bot'"):
+        row("human", "bot")
