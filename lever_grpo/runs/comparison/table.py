@@ -114,7 +114,10 @@ class Comparison:
             for one, other in zip(*pair, strict=True)
         )
         signs = _signs([*arm.runs.values()]) | {"same outputs": same}
-        return Row(arm, mean_of(self._scores(own.values())), gain, signs)
+        mean = mean_of(self._scores(own.values()))
+        if self.metric == "accuracy":
+            mean = Estimate(mean.mean, max(mean.low, 0), min(mean.high, 100))
+        return Row(arm, mean, gain, signs)
 
     def _scores(self, by_seed: Iterable[list[Prediction]]) -> np.ndarray:
         found = [scores_of(own, self.metric) for own in by_seed]
