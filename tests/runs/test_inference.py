@@ -61,3 +61,5 @@ def test_identical_arms_differ_by_nothing_and_could_still_miss_something():
     assert (same.mean, same.is_clear) == (0, False)
     assert 2 < same.detectable < 4
     assert mean_of(scores).low < 60 < mean_of(scores).high
+    perfect = np.full_like(scores, 100)
+    assert difference(perfect, perfect, 1).detectable == same.detectable

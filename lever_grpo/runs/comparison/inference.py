@@ -31,7 +31,7 @@ def mean_of(scores: np.ndarray) -> Estimate:
 def difference(scores: np.ndarray, baseline: np.ndarray, comparisons: int) -> Difference:
     """Paired by seed and by example. The intervals of all `comparisons` hold together at 95%."""
     gaps = scores - baseline
-    error, freedom = _standard_error(gaps, np.abs(gaps).max() or np.ptp(scores) or 1)
+    error, freedom = _standard_error(gaps, np.abs(gaps if gaps.any() else scores).max() or 1)
     margin = error * stats.t.ppf(1 - 0.025 / comparisons, freedom)
     mean, detectable = float(gaps.mean()), margin + error * stats.t.ppf(_POWER, freedom)
     return Difference(mean, float(mean - margin), float(mean + margin), float(detectable))
