@@ -167,7 +167,7 @@ class Doctor:
         history.entropy = metrics.get("entropy", history.entropy)
         history.clipped = [*history.clipped[1 - _RECENT :], metrics.get("clipped") or 0]
         if step.stage == "pretrain":
-            history.progress.append(-metrics.get("loss/per_action", 0.0))
+            history.progress.append(-metrics.get("loss", 0.0))
         elif (reward := metrics.get("reward/expected", metrics["reward/mean"])) is not None:
             history.progress.append(reward)
         if metrics.get("online") and not step.repeats:

@@ -6,7 +6,7 @@ from typing import Any
 from lever_grpo.runs.report.charts import Chart, chart
 
 _OF_STEPS = {  # a chart's title, and the metrics in it, or their common beginning
-    "pretrain": {"Loss for each action": ["loss/per_action"], "Gradient norm": ["grad_norm"]},
+    "pretrain": {"Loss": ["loss"], "Gradient norm": ["grad_norm"]},
     "grpo": {
         "Training reward": ["reward/mean", "reward/expected"],
         "Reward terms": ["reward/terms/"],
