@@ -84,7 +84,7 @@ def test_the_weights_are_the_same_with_the_checks_on_and_off(train, recipes, nam
     torch.manual_seed(0)
     on, state = train(*recipes[name], "doctor.probe_every=2"), torch.get_rng_state()
     torch.manual_seed(0)
-    off = train(*recipes[name], "doctor.enabled=false")
+    off = train(*(x for x in recipes[name] if not x.startswith("doctor.")), "doctor.enabled=false")
     assert on.last_weights().equal(off.last_weights())
     assert on.untimed_steps() == off.untimed_steps()
     assert state.equal(torch.get_rng_state())
