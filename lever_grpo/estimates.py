@@ -1,6 +1,6 @@
 """Means over held-out examples, and how far they can be trusted."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -39,6 +39,11 @@ def _means(predictions: Sequence[Prediction]) -> dict[str, float]:
         "examples": len(predictions),
         "unscored": fmean(not one.scores for one in predictions),
     }
+
+
+def mean_if_any(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
 
 
 def scores_of(predictions: Sequence[Prediction], name: str) -> dict[int, float]:

@@ -36,8 +36,8 @@ class Probe(Patient):
     samples: Sequence[Sequence[Sample]]
 
     @classmethod
-    def taken(cls, patient: Patient, examples: Sequence[Any], seeds: Sequence[int] = ()) -> "Probe":
-        samples = patient.policy.sample(examples, 2, seeds or range(len(examples)))
+    def taken(cls, patient: Patient, examples: Sequence[Any]) -> "Probe":
+        samples = patient.policy.sample(examples, 2, range(len(examples)))
         return cls(patient.config, patient.policy, patient.task, examples, samples)
 
     @cached_property

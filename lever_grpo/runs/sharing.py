@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lever_grpo.config.keys import flatten, is_within
+from lever_grpo.config.parse import with_defaults
 from lever_grpo.data import files
 from lever_grpo.errors import UserError
 from lever_grpo.runs.folder import RunFolder
@@ -24,9 +25,10 @@ def deciding(settings: Mapping[str, Any], without: Sequence[str] = ()) -> dict[s
 
 def share_beginning(folder: RunFolder, sweep: Path) -> RunFolder | None:
     """Copy all that precedes GRPO from another job of the sweep, if one has done just the same."""
+    own = _start(folder)
     for other in map(RunFolder, sorted(sweep.iterdir())):
         try:
-            if other.path != folder.path and _has_begun(other) and _start(other) == _start(folder):
+            if other.path != folder.path and _has_begun(other) and _start(other) == own:
                 _copy_beginning(other, folder)
                 return other
         except UserError:  # not a run that can be read
@@ -35,8 +37,9 @@ def share_beginning(folder: RunFolder, sweep: Path) -> RunFolder | None:
 
 
 def _start(folder: RunFolder) -> object:
-    settings = folder.settings()
-    data = [folder.record().get(key) for key in ("data_fingerprint", "files")]
+    record = folder.record()
+    settings = with_defaults(record["config"])
+    data = [record.get(key) for key in ("data_fingerprint", "files")]
     return deciding(settings, _OF_GRPO), settings["doctor"], settings["grpo"]["group_size"], data
 
 

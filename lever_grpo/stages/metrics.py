@@ -1,7 +1,7 @@
 """What a GRPO step's groups and scores looked like."""
 
-from collections.abc import Iterable, Sequence
-from statistics import fmean, pstdev
+from collections.abc import Sequence
+from statistics import pstdev
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from lever_grpo.algorithm import is_live
 from lever_grpo.algorithm.loss import Loss
+from lever_grpo.estimates import mean_if_any
 from lever_grpo.groups import Group, Sample
 from lever_grpo.policies.protocol import Scores
 from lever_grpo.stages.module import Metrics
@@ -28,8 +29,10 @@ def advantage_metrics(advantages: Sequence[Tensor]) -> Metrics:
     """Taken within each group and then averaged, so that tied groups pull them toward 0."""
     scored = [values for values in advantages if len(values)]
     return {
-        "advantage/std": _mean(float(values.std()) if len(values) > 1 else 0 for values in scored),
-        "advantage/max": _mean(float(values.max()) for values in scored),
+        "advantage/std": mean_if_any(
+            float(values.std()) if len(values) > 1 else 0 for values in scored
+        ),
+        "advantage/max": mean_if_any(float(values.max()) for values in scored),
     }
 
 
@@ -56,21 +59,21 @@ def _describe(groups: Sequence[Group]) -> Metrics:
     terms = sorted({name for outcome in scored for name in outcome.terms})
     notes = sorted({name for outcome in scored for name in outcome.notes})
     return {
-        **{f"logged/{n}": _mean(o.notes[n] for o in scored if n in o.notes) for n in notes},
-        "reward/mean": _mean(rewards),
+        **{f"logged/{n}": mean_if_any(o.notes[n] for o in scored if n in o.notes) for n in notes},
+        "reward/mean": mean_if_any(rewards),
         "reward/std": pstdev(rewards) if rewards else None,
-        **{f"reward/terms/{t}": _mean(o.terms[t] for o in scored if t in o.terms) for t in terms},
-        "reward/correct": _mean(outcome.correct for outcome in scored),
+        **{
+            f"reward/terms/{t}": mean_if_any(o.terms[t] for o in scored if t in o.terms)
+            for t in terms
+        },
+        "reward/correct": mean_if_any(outcome.correct for outcome in scored),
         "reward/unscored": 1 - len(scored) / len(samples),
         "groups/count": len(groups),
-        "groups/live": _mean(is_live(group.rewards) for group in groups),
-        "groups/distinct": _mean(len(set(group.samples)) / len(group.samples) for group in groups),
-        "length/mean": _mean(len(sample.actions) for sample in samples),
+        "groups/live": mean_if_any(is_live(group.rewards) for group in groups),
+        "groups/distinct": mean_if_any(
+            len(set(group.samples)) / len(group.samples) for group in groups
+        ),
+        "length/mean": mean_if_any(len(sample.actions) for sample in samples),
         "length/max": max(len(sample.actions) for sample in samples),
-        "length/truncated": _mean(sample.truncated for sample in samples),
+        "length/truncated": mean_if_any(sample.truncated for sample in samples),
     }
-
-
-def _mean(values: Iterable[float]) -> float | None:
-    values = list(values)
-    return fmean(values) if values else None

@@ -62,17 +62,17 @@ class StageModule(LightningModule):
     def snapshot(self) -> dict[str, Any]:
         return {
             "weights": self.policy.weights(),
-            "optimizer": self._optimizer.state_dict(),
+            "optimizer": self.trainer.optimizers[0].state_dict(),
             "cursor": self.cursor,
             "steps_done": self.steps_done,
         }
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         decay = self.config.optimizer.weight_decay
-        self._optimizer = torch.optim.AdamW(self._trained(), weight_decay=decay, fused=True)
+        optimizer = torch.optim.AdamW(self._trained(), weight_decay=decay, fused=True)
         if self._optimizer_state is not None:
-            self._optimizer.load_state_dict(self._optimizer_state)
-        return self._optimizer
+            optimizer.load_state_dict(self._optimizer_state)
+        return optimizer
 
     def train_dataloader(self) -> DataLoader[int]:
         remaining: Any = range(self.cursor, len(self.plan))

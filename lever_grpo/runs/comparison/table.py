@@ -3,12 +3,11 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 
 from lever_grpo.errors import UserError
-from lever_grpo.estimates import Estimate, scores_of
+from lever_grpo.estimates import Estimate, mean_if_any, scores_of
 from lever_grpo.groups import Prediction
 from lever_grpo.runs.comparison.arms import Arm, Run, arms_of, differing_keys
 from lever_grpo.runs.comparison.inference import Difference, difference, mean_of
@@ -141,7 +140,7 @@ def _usual_metric(every: Sequence[list[Prediction]]) -> str:
 def _signs(runs: Sequence[Run]) -> dict[str, float | None]:
     def over_steps(key: str, last_share: float = 1) -> float | None:
         tails = [run.grpo_steps[int(len(run.grpo_steps) * (1 - last_share)) :] for run in runs]
-        return _mean(step.get(key) for steps in tails for step in steps)
+        return mean_if_any(step.get(key) for steps in tails for step in steps)
 
     stages = [run.outcome["stages"].get("grpo", {}) for run in runs]
     ends = [stage.get("validations", [stage])[-1] for stage in stages]
@@ -149,10 +148,5 @@ def _signs(runs: Sequence[Run]) -> dict[str, float | None]:
         "live groups": over_steps("groups/live"),
         "advantage std": over_steps("advantage/std"),
         "final KL": over_steps("kl", last_share=0.1),
-        "weights moved": _mean(end.get("weights_moved") for end in ends),
+        "weights moved": mean_if_any(end.get("weights_moved") for end in ends),
     }
-
-
-def _mean(values: Iterable[Any]) -> float | None:
-    known = [value for value in values if value is not None]
-    return fmean(known) if known else None

@@ -27,10 +27,10 @@ def questions(
     measures = renderer.processor.measure_all(rows) if renderer.processor else {}
     for row in rows:
         try:
-            found.append(_question(len(found), row, renderer, measures))
-            if (length := found[-1].length) > limit:
-                found.pop()
+            question = _question(len(found), row, renderer, measures)
+            if (length := question.length) > limit:
                 raise ValueError(f"the prompt has {length} tokens, and the limit is {limit}")
+            found.append(question)
         except ValueError as error:
             bad.add(f"{row.where}: {error}.")
     bad.report()
