@@ -23,7 +23,7 @@ from lever_grpo.tasks.drawing import drawn_once
 from lever_grpo.tasks.negative_points import masks, rows, sample_data
 from lever_grpo.tasks.negative_points.answers import Notation
 from lever_grpo.tasks.negative_points.published import collection_records
-from lever_grpo.tasks.negative_points.scoring import Scorer, truth_of
+from lever_grpo.tasks.negative_points.scoring import Scorer, Truth
 from lever_grpo.tasks.negative_points.segmenter import Sam2
 from lever_grpo.tasks.negative_points.targets import target
 
@@ -35,7 +35,7 @@ def ious(scorer: Scorer, row: ChatRow) -> list[float]:
     """Without negatives, with placed ones, and with chosen ones."""
     chosen = NOTATION.read(target(scorer, row), row)
     bare = replace(chosen, negatives=())
-    confusion = scorer.mask(row, bare) & ~truth_of(row)[0]
+    confusion = scorer.mask(row, bare) & ~Truth.of(row).decoded()[0]
     placed = replace(bare, negatives=tuple(masks.deepest_points(confusion, 2)))
     return [
         100 * scorer.assess(row, NOTATION.write(one, row)).iou for one in (bare, placed, chosen)

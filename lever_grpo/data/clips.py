@@ -1,6 +1,9 @@
 """A video file or a list of frame files, and which of its frames a model gets to see."""
 
 import itertools
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -9,6 +12,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from lever_grpo.config.media import Frames
+from lever_grpo.data.limits import MAX_CLIP_FRAMES
 from lever_grpo.data.pictures import Picture, file_key, path_of, picture_of
 from lever_grpo.seeds import digest
 
@@ -19,6 +23,11 @@ class Segments(NamedTuple):
     lengths: tuple[int, ...]  # in frames
     fewest: int
     most: int
+
+    def counts(self) -> range:
+        """Those that differ: past the longest segment, each takes every frame."""
+        longest = max(self.lengths)
+        return range(min(self.fewest, longest), min(self.most, longest) + 1)
 
 
 class Footage(NamedTuple):
@@ -48,24 +57,33 @@ class Clip:
     def inverted(self) -> "Clip":
         return replace(self, negative=not self.negative)
 
-    def variants(self) -> list["Clip"]:
-        """Each way in which it may be shown."""
-        counts = range(self.segments.fewest, self.segments.most + 1) if self.segments else ()
-        return [self, *(replace(self, per_segment=count) for count in counts)]
-
     def load(self, settings: Frames) -> Footage:
         """Raises ValueError, with the cause."""
         seconds = self._seconds()
         numbers = self._choose(seconds, settings)
-        if isinstance(self.source, Path):
-            from lever_grpo.data.video_file import read_frames
-
-            frames = read_frames(self.source, self.key, numbers)
-        else:
-            frames = [self.source[number].load() for number in numbers]
-        frames = [frame.resize(frames[0].size) for frame in frames]
+        first, *rest = self._frames(numbers)
+        frames = [first, *(frame.resize(first.size) for frame in rest)]
         frames = list(map(ImageOps.invert, frames)) if self.negative else frames
         return Footage(frames, seconds[numbers].tolist(), _duration(seconds))
+
+    def stand_ins(self, settings: Frames) -> list[Footage]:
+        """To measure each way of showing it by: its first frame, as often as that way has frames.
+
+        Every frame that may be shown is decoded, once. Raises ValueError, with the cause.
+        """
+        seconds, counts = self._seconds(), self.segments.counts() if self.segments else ()
+        ways = [replace(self, per_segment=k)._choose(seconds, settings) for k in (None, *counts)]
+        frames = self._frames(sorted(set().union(*ways)))
+        first = next(frames)
+        deque(frames, maxlen=0)
+        return [Footage([first] * len(x), seconds[x].tolist(), _duration(seconds)) for x in ways]
+
+    def _frames(self, numbers: Sequence[int]) -> Iterator[Image.Image]:
+        from lever_grpo.data.video_file import read_frames
+
+        if isinstance(self.source, Path):
+            return read_frames(self.source, self.key, numbers)
+        return (self.source[number].load() for number in numbers)
 
     def _seconds(self) -> np.ndarray:
         from lever_grpo.data.video_file import timeline  # PyAV loads only for runs with video
@@ -86,12 +104,19 @@ class Clip:
 
 def clip_of(value: Any, folder: Path, fps: Any = None) -> Clip:
     if isinstance(value, list | tuple):
-        if fps is not None and not (type(fps) in (int, float) and 0 < fps < 1e4):
-            raise ValueError(f"fps must be a number above 0, and is {fps!r}")
+        if not 0 < len(value) <= MAX_CLIP_FRAMES:
+            raise ValueError(f"a clip has {len(value):,} frames, not 1 to {MAX_CLIP_FRAMES:,}")
         frames = tuple(picture_of(one, folder) for one in value)
-        return Clip(frames, digest([one.key for one in frames])[:24], fps or 1.0)
+        return Clip(frames, digest([one.key for one in frames])[:24], _rate(fps))
     path = path_of(value, folder)
     return Clip(path, file_key(path, whole=False))
+
+
+def _rate(fps: Any) -> float:
+    with suppress(TypeError, ValueError, OverflowError):
+        if 0 < (rate := 1.0 if fps in (None, "") else float(fps)) < 1e4:
+            return rate
+    raise ValueError(f"fps must be a number above 0, and is {str(fps)[:40]!r}")
 
 
 def evenly(seconds: np.ndarray, settings: Frames) -> list[int]:
@@ -106,7 +131,7 @@ def evenly(seconds: np.ndarray, settings: Frames) -> list[int]:
 
 def from_segments(lengths: tuple[int, ...], count: int) -> list[int]:
     spans = itertools.pairwise(itertools.accumulate(lengths, initial=0))
-    spread = np.concatenate([np.linspace(start, end - 1, count) for start, end in spans])
+    spread = np.concatenate([np.linspace(a, b - 1, min(count, b - a)) for a, b in spans])
     return np.unique(spread.round().astype(int)).tolist()
 
 

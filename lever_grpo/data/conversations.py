@@ -6,15 +6,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lever_grpo.data.labelled import MAX_FIELD, Row
 from lever_grpo.data.media import Medium
+from lever_grpo.data.rows import Row, checked_text
 
 Message = Mapping[str, Any]
 Conversation = str | Sequence[Message]
 MARKER = re.compile(r"<(image|video)>\n?")  # where a medium stands in a text
+_as_json = json.JSONEncoder(default=str, check_circular=False).encode
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True, slots=True)
 class ChatRow(Row):
     """Its `input` is the prompt as text. That and its media are what make two rows the same."""
 
@@ -26,30 +27,26 @@ class ChatRow(Row):
 
     @property
     def content(self) -> object:
-        columns = json.dumps(self.columns, default=str)
-        return [self.input, self.completion, self.task, columns, *self.media_keys]
+        return [self.input, self.completion, self.task, _as_json(self.columns), *self.media_keys]
 
 
 def chat_row(prompt: Any, completion: Any = None, **fields: Any) -> ChatRow:
     """Raises ValueError, with the cause, unless both are text or messages."""
-    has_media = fields.get("media") or any(one["type"] != "text" for one in parts_of(prompt))
-    prompt = _conversation(prompt, "the prompt")
-    if completion not in (None, "", []):
-        reply = _conversation(completion, "the completion")
-        if not isinstance(reply, str) and [turn["role"] for turn in reply] != ["assistant"]:
-            raise ValueError("the completion must be text, or one message of the assistant's")
-        fields["completion"] = reply if isinstance(reply, str) else reply[0]["content"]
-    text = prompt if isinstance(prompt, str) else "\n".join(turn["content"] for turn in prompt)
-    if has_media:
-        prompt = _with_media(prompt, fields.get("media", ()))
-    return ChatRow(input=text, prompt=prompt, **fields)
+    given, prompt = prompt, _conversation(prompt, "the prompt")
+    text = prompt if isinstance(prompt, str) else "\n".join([turn["content"] for turn in prompt])
+    media = fields.get("media", ())
+    if media or (prompt != given and any(one["type"] != "text" for one in parts_of(given))):
+        prompt = _with_media(prompt, media)
+    return ChatRow(input=text, prompt=prompt, completion=_reply(completion), **fields)
 
 
 def parts_of(prompt: Any) -> list[dict[str, Any]]:
     """The typed parts of all its messages."""
-    turns = [turn for turn in prompt if isinstance(turn, dict)] if isinstance(prompt, list) else []
-    lists = [turn["content"] for turn in turns if isinstance(turn.get("content"), list)]
-    return [part for own in lists for part in own if isinstance(part, dict) and "type" in part]
+    parts = []
+    for turn in prompt if isinstance(prompt, list) else ():
+        if isinstance(turn, dict) and isinstance(content := turn.get("content"), list):
+            parts += [part for part in content if isinstance(part, dict) and "type" in part]
+    return parts
 
 
 def check_markers(text: str, media: Sequence[Medium]) -> None:
@@ -83,34 +80,41 @@ def user_turn(content: str) -> list[dict[str, str]]:
     return [{"role": "user", "content": content}]
 
 
+def _reply(completion: Any) -> str | None:
+    if completion in (None, "", []):
+        return None
+    if isinstance(reply := _conversation(completion, "the completion"), str):
+        return reply
+    if [turn["role"] for turn in reply] != ["assistant"]:
+        raise ValueError("the completion must be text, or one message of the assistant's")
+    return str(reply[0]["content"])
+
+
 def _conversation(value: Any, name: str) -> Conversation:
-    if isinstance(value, int | float) and value == value:
-        value = str(value)
     if isinstance(value, str) and value.strip():
-        return _text(value, name)
-    if not isinstance(value, list) or not value:
-        raise ValueError(f"{name} must be text or a list of messages, and is {str(value)[:40]!r}")
-    for turn in value:
-        if (
-            not isinstance(turn, dict)
-            or not isinstance(turn.get("role"), str)
-            or "content" not in turn
-        ):
-            raise ValueError(f"each message of {name} needs a role and a content")
-    return [turn | {"content": _text(turn["content"], name)} for turn in value]
+        return checked_text(value, name)
+    if isinstance(value, list) and value:
+        return [_message(turn, name) for turn in value]
+    if isinstance(value, int | float) and value == value:
+        return str(value)
+    raise ValueError(f"{name} must be text or a list of messages, and is {str(value)[:40]!r}")
 
 
-def _text(content: Any, name: str) -> str:
+def _message(turn: Any, name: str) -> Message:
+    if not (isinstance(turn, dict) and isinstance(turn.get("role"), str) and "content" in turn):
+        raise ValueError(f"each message of {name} needs a role and a content")
+    content = turn["content"]
+    text = checked_text(content if isinstance(content, str) else _joined(content, name), name)
+    return turn if text is content else turn | {"content": text}
+
+
+def _joined(parts: Any, name: str) -> str:
     """A message's content may be a list of typed parts."""
-    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
-        for kind in {str(part.get("type")) for part in content} - {"text", "image", "video"}:
-            raise ValueError(f"{name} has a part of type {kind}, not text, image or video")
-        content = "".join(
-            str(part.get("text", "")) if part["type"] == "text" else f"<{part['type']}>"
-            for part in content
-        )
-    if not isinstance(content, str):
-        raise ValueError(f"a content in {name} must be text, and is {str(content)[:40]!r}")
-    if len(content) > MAX_FIELD:
-        raise ValueError(f"{name} has {len(content):,} characters, and the limit is {MAX_FIELD:,}")
-    return content.encode(errors="replace").decode()
+    if not isinstance(parts, list) or not all(isinstance(part, dict) for part in parts):
+        raise ValueError(f"a content in {name} must be text, and is {str(parts)[:40]!r}")
+    for kind in {str(part.get("type")) for part in parts} - {"text", "image", "video"}:
+        raise ValueError(f"{name} has a part of type {kind[:40]}, not text, image or video")
+    return "".join(
+        str(part.get("text", "")) if part["type"] == "text" else f"<{part['type']}>"
+        for part in parts
+    )

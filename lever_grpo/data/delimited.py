@@ -1,115 +1,150 @@
 """CSV and its kin, as spreadsheets save them."""
 
 import csv
-import io
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
+from typing import TextIO
 
-from lever_grpo.data.files import read_text
+from lever_grpo.data.limits import MAX_ROW
 from lever_grpo.data.records import BadRows, Record, column_key
+from lever_grpo.data.text_files import open_text
 from lever_grpo.errors import UserError
 
 _DELIMITERS = ",\t;|"
 _HEADER_WITHIN = 30  # lines
+_CAUSES = {
+    "end of data": "a quote is never closed; is the file cut off?",
+    "field limit": f"a field has more than the limit of {MAX_ROW:,} characters.",
+}
 
 
-def read_delimited(path: Path, expected: Collection[str], bad: BadRows) -> list[Record]:
-    """The header is the early line, under the delimiter, that shows most of the expected names."""
-    text = read_text(path)
-    csv.field_size_limit(max(len(text), csv.field_size_limit()))
-    delimiter, skipped = _find_header(text, expected, path.suffix.lower() == ".tsv")
-    rows = iter(_parse(path, text, delimiter, skipped))
-    _, header = next(rows, (0, [""]))
-    _refuse_repeated_names(path, header, expected)
-    records = []
-    for number, (line, cells) in enumerate(rows, 1):
-        where = f"{path}, row {number} (line {line})"
-        if len(cells) < _width(header):
-            bad.add(f"{where}: only {len(cells)} of {_width(header)} fields; is the file cut off?")
-        elif _width(cells) > len(header):
-            bad.add(
-                f"{where}: {len(cells)} fields under {len(header)} headers; is a quote missing?"
-            )
-        else:
-            records.append(Record(where, dict(zip(header, cells, strict=False))))
-    if not text.endswith("\n") and _last_label_is_cut(records, header[-1]):
-        bad.add(f"{records.pop().where}: the file seems cut off. If it is whole, end this line.")
-    return records
+def delimited_records(path: Path, expected: Collection[str], bad: BadRows) -> Iterator[Record]:
+    csv.field_size_limit(MAX_ROW)
+    with open_text(path) as file:
+        lines = [line[:10_000].removesuffix("\n") for line in islice(file, _HEADER_WITHIN)]
+        table = _Table(path, file, *_find_header(lines, expected, path.suffix.lower() == ".tsv"))
+        rows = table.rows(quoted=not table.quotes_nothing())
+        _, header = next(rows, (0, [""]))
+        _refuse_repeated_names(path, header, expected)
+        yield from _unless_cut(_records(path, header, rows, bad), header[-1], table, bad)
 
 
-def _find_header(text: str, expected: Collection[str], tabs_first: bool) -> tuple[str, int]:
-    """Failing any expected name, it is the first line that is as wide as most."""
-    lines = [line[:10_000] for line in text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN]]
+@dataclass
+class _Table:
+    path: Path
+    file: TextIO
+    delimiter: str
+    skipped: int  # lines above the header
+    last_line: str = ""
+
+    def rows(self, quoted: bool) -> Iterator[tuple[int, list[str]]]:
+        """Those that are not blank, each with the line where it starts."""
+        reader = csv.reader(
+            self._lines(),
+            delimiter=self.delimiter,
+            quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+            skipinitialspace=True,
+            strict=True,
+        )
+        line = self.skipped + 1
+        try:
+            for cells in reader:
+                if _width(cells):
+                    yield line, cells
+                line = self.skipped + reader.line_num + 1
+        except csv.Error as error:
+            cause = next((v for k, v in _CAUSES.items() if k in str(error)), "a stray quote.")
+            raise UserError(f"{self.path}, row at line {line}: {cause}") from None
+
+    def quotes_nothing(self) -> bool:
+        """Tab-separated files often don't, and then a quotation mark is just text."""
+        if self.delimiter != "\t":
+            return False
+        widths = Counter(len(cells) for _, cells in self.rows(quoted=False))
+        try:
+            return len(widths) == 1 and widths.total() > sum(1 for _ in self.rows(quoted=True))
+        except UserError:
+            return True
+
+    def _lines(self) -> Iterator[str]:
+        self.file.seek(0)
+        for line in islice(self.file, self.skipped, None):
+            self.last_line = line
+            yield line
+
+
+def _find_header(
+    lines: Sequence[str], expected: Collection[str], tabs_first: bool
+) -> tuple[str, int]:
+    """The delimiter, and the early line that shows most of the expected names under it.
+
+    Failing any expected name, it is the first line that is as wide as most.
+    """
     merits = {}
     for delimiter in "\t" * tabs_first + _DELIMITERS:
         rows = [next(csv.reader([line], delimiter=delimiter), []) for line in lines]
         cells = Counter(column_key(cell) for row in rows for cell in row)
         names = {name for name in expected if cells[name] == 1}  # one that recurs is a label
-        [(usual, _)] = Counter(_width(row) for row in rows if _width(row)).most_common(1) or [
-            (0, 0)
-        ]
+        widths = Counter(filter(None, map(_width, rows)))
+        usual = max(widths, key=widths.__getitem__, default=0)
         for index, row in enumerate(rows):
             matches, width = len(names & set(map(column_key, row))), _width(row)
             merits[delimiter, index] = (width > 0, matches, width == usual > 1, -index, len(row))
     return max(merits, key=lambda choice: merits[choice])
 
 
-def _parse(path: Path, text: str, delimiter: str, skipped: int) -> list[tuple[int, list[str]]]:
-    body = text.split("\n", skipped)[-1]
-    # Tab-separated files often quote nothing, and then a quotation mark is just text.
-    plain = list(_rows(path, body, delimiter, skipped, quoted=False)) if delimiter == "\t" else []
-    rectangular = len({len(cells) for _, cells in plain}) == 1
-    try:
-        rows = list(_rows(path, body, delimiter, skipped, quoted=True))
-    except UserError:
-        if not rectangular:
-            raise
-        return plain
-    return plain if rectangular and len(plain) > len(rows) else rows
+def _records(
+    path: Path, header: list[str], rows: Iterator[tuple[int, list[str]]], bad: BadRows
+) -> Iterator[Record]:
+    name, fewest, most = str(path), _width(header), len(header)
+    for number, (line, cells) in enumerate(rows, 1):
+        where = f"{name}, row {number} (line {line})"
+        if len(cells) < fewest:
+            bad.add(f"{where}: only {len(cells)} of {fewest} fields; is the file cut off?")
+        elif len(cells) > most and _width(cells) > most:
+            bad.add(f"{where}: {len(cells)} fields under {most} headers; is a quote missing?")
+        else:
+            yield Record(where, dict(zip(header, cells, strict=False)), file=path)
 
 
-def _rows(
-    path: Path, body: str, delimiter: str, skipped: int, quoted: bool
-) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not blank, each with the line where it starts."""
-    reader = csv.reader(
-        io.StringIO(body),
-        delimiter=delimiter,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        skipinitialspace=True,
-        strict=True,
+def _unless_cut(
+    records: Iterator[Record], column: str, table: _Table, bad: BadRows
+) -> Iterator[Record]:
+    """The last row waits until it is known how the file ends."""
+    if (last := next(records, None)) is None:
+        return
+    earlier = []
+    for record in records:
+        yield last
+        earlier.append(last.fields.get(column, ""))
+        last = record
+    if table.last_line.endswith("\n") or not _is_cut(last.fields.get(column, ""), earlier):
+        yield last
+    else:
+        bad.add(f"{last.where}: the file seems cut off. If it is whole, end this line.")
+
+
+def _is_cut(last: str, earlier: list[str]) -> bool:
+    """Whether a column of recurring labels ends in the mere beginning of one of them."""
+    labels = set(earlier)
+    recurring = len(earlier) >= 2 * len(labels)
+    return (
+        recurring and bool(last) and last not in labels and any(x.startswith(last) for x in labels)
     )
-    line = skipped + 1
-    try:
-        for cells in reader:
-            if _width(cells):
-                yield line, cells
-            line = skipped + reader.line_num + 1
-    except csv.Error as error:
-        cut_off = "end of data" in str(error)
-        cause = "a quote is never closed; is the file cut off?" if cut_off else "a stray quote."
-        raise UserError(f"{path}, row at line {line}: {cause}") from None
 
 
 def _width(cells: list[str]) -> int:
     """How many cells there are, without the empty ones at the end."""
-    return max((i + 1 for i, cell in enumerate(cells) if cell.strip()), default=0)
+    width = len(cells)
+    while width and not cells[width - 1].strip():
+        width -= 1
+    return width
 
 
 def _refuse_repeated_names(path: Path, header: list[str], expected: Collection[str]) -> None:
     for name, count in Counter(map(column_key, header)).items():
         if count > 1 and name in expected:
             raise UserError(f"{path}: the header has {count} columns named {name}.")
-
-
-def _last_label_is_cut(records: list[Record], column: str) -> bool:
-    """Whether a column of recurring labels ends in the mere beginning of one of them."""
-    if not records:
-        return False
-    *earlier, last = (record.fields.get(column, "") for record in records)
-    labels = set(earlier)
-    recurring = len(earlier) >= 2 * len(labels)
-    return (
-        recurring and bool(last) and last not in labels and any(x.startswith(last) for x in labels)
-    )

@@ -1,9 +1,7 @@
-"""Reading text as people save it, and writing files whole or not at all."""
+"""The files that we write: whole or not at all, and with a format version."""
 
-import codecs
 import json
 import os
-import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,66 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from lever_grpo.data.json_files import parse_json
+from lever_grpo.data.text_files import read_text
 from lever_grpo.errors import UserError
-
-_MARKS = {  # UTF-32's marks begin with UTF-16's, so they come first
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-
-
-def read_text(path: Path) -> str:
-    """UTF-8, UTF-16 or Windows-1252, with any kind of line ending turned into a line feed."""
-    try:
-        raw = path.read_bytes()
-    except OSError as error:
-        raise UserError(f"{path}: {(error.strerror or 'unreadable').lower()}.") from None
-    text = re.sub(r"\r\n?", "\n", _decode(path, raw))
-    if not text.strip():
-        raise UserError(f"{path}: the file is empty.")
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise UserError(f"{path}, line {line}: zero bytes; the file is damaged or is not text.")
-    return text
-
-
-def _decode(path: Path, raw: bytes) -> str:
-    encoding = _encoding(raw)
-    try:
-        return raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        cut_off = error.end >= len(raw) - 3 and re.search("end of data|truncated", error.reason)
-        # Among mostly valid UTF-8 accents, a stray byte is damage and no sign of another encoding.
-        accents = re.findall(r"[^\0-\x7f]", raw.decode("utf-8", "replace"))
-        if encoding == "utf-8" and 2 * accents.count("\ufffd") >= len(accents) + bool(cut_off):
-            return raw.decode("cp1252", "replace")
-        line = raw[: error.start].decode(encoding, "ignore").count("\n") + 1
-        cause = "the file is cut off inside a character" if cut_off else f"not valid {encoding}"
-        raise UserError(f"{path}, line {line}: {cause}.") from None
-
-
-def _encoding(raw: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if raw.startswith(mark):
-            return encoding
-    if re.match(rb"(?:[^\0]\0){4}", raw):
-        return "utf-16-le"
-    return "utf-16-be" if re.match(rb"(?:\0[^\0]){4}", raw) else "utf-8"
-
-
-def parse_json(text: str, where: object) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        cut_off = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
-        cause = "the JSON is cut off" if cut_off else f"not valid JSON ({error.msg})"
-        line = f", line {error.lineno}" if "\n" in text or isinstance(where, Path) else ""
-        raise UserError(f"{where}{line}: {cause}.") from None
-    except (RecursionError, ValueError):
-        raise UserError(f"{where}: the JSON is nested too deeply or holds a vast number.") from None
 
 
 def check_version(stored: Mapping[str, Any], known: int, where: object) -> None:

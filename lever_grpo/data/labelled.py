@@ -1,55 +1,33 @@
-"""Rows that hold an input and its true answers."""
+"""The selector's rows: an input and its true answers."""
 
 import json
 import unicodedata
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
-from itertools import chain, islice
+from functools import partial
+from itertools import chain, groupby, islice
+from pathlib import Path
 from typing import Any
 
 from lever_grpo import console
 from lever_grpo.config.schema import Sources
-from lever_grpo.data.media import Medium, media_of
+from lever_grpo.data.cells import warn_of_a_list
+from lever_grpo.data.media import media_of
 from lever_grpo.data.pictures import Picture
-from lever_grpo.data.records import BadRows, Record, column_key, missing_column
+from lever_grpo.data.records import (
+    BadRows,
+    Record,
+    column_key,
+    find_columns,
+    missing_column,
+    wanted_names,
+)
+from lever_grpo.data.rows import Row, checked_text
 from lever_grpo.data.tables import read_table
 from lever_grpo.data.vqa_files import vqa_records
-from lever_grpo.errors import UserError
-from lever_grpo.seeds import digest
 
-MAX_FIELD = 1_000_000  # characters
 _INPUTS = ("text", "question", "prompt", "input", "sentence", "query")
 _TARGETS = ("label", "answer", "answers", "target", "category", "intent", "class")
-
-
-@dataclass(frozen=True)
-class Row:
-    input: str
-    answers: tuple[str, ...] = ()  # several when several people answered; repeats count
-    task: str = "main"
-    where: str = ""
-    family: str = ""  # rows of one family stay on one side of a split
-    media: tuple[Medium, ...] = ()
-
-    @property
-    def content(self) -> object:
-        """All that matters to training."""
-        return self.input, self.answers, self.task, *self.media_keys
-
-    @property
-    def media_keys(self) -> list[str]:
-        return [one.key for one in self.media]
-
-    @property
-    def answer(self) -> str:
-        """The one that a demonstration shows: the most common."""
-        return Counter(self.answers).most_common(1)[0][0]
-
-    @cached_property
-    def key(self) -> str:
-        return content_key(" ".join([self.input, *self.media_keys]))
 
 
 @dataclass(frozen=True)
@@ -62,56 +40,69 @@ class Columns:
     media_root: str | None = None
 
 
-def content_key(text: str) -> str:
-    """The same for inputs that differ only in case and spacing."""
-    return digest(" ".join(text.casefold().split()))[:24]
-
-
 def read_rows(source: Sources, split: str, columns: Columns, bad: BadRows) -> list[Row]:
-    wanted = {"input": _names(columns.input, _INPUTS)}
-    wanted |= {"target": _names(columns.target, _TARGETS)} if columns.labelled else {}
-    wanted |= {"task": _names(columns.task, ())} if columns.task not in (None, "file") else {}
-    expected = {name for names in wanted.values() for name in names}
+    reader = _Reader(columns)
     special = partial(vqa_records, labelled=columns.labelled, root=columns.media_root)
-    rest = read_table(source, split, expected, bad, special)
-    first = list(islice(rest, 32 if columns.with_image else None))  # a row may embed its image
-    found = list(dict.fromkeys(name for record in first for name in record.fields))
-    chosen = {role: _choose(source, role, names, found) for role, names in wanted.items()}
-    return bad.convert(chain(first, rest), lambda record: _row(record, chosen, columns), source)
+    records = read_table(source, split, reader.expected, bad, special)
+    rows = bad.convert(reader.following(records), reader.row, source)
+    if rows[0].answers:
+        warn_of_a_list(rows[0].answers[0], rows[0].where)
+    return rows
 
 
-def _names(given: str | None, usual: Sequence[str]) -> list[str]:
-    return [column_key(given)] if given else list(usual)
+class _Reader:
+    """Columns are chosen for a whole file: a row that lacks one must not fall back on another."""
 
+    def __init__(self, columns: Columns) -> None:
+        self.columns = columns
+        self.roles: dict[str, tuple[str | None, tuple[str, ...]]] = {
+            "input": (columns.input, _INPUTS)
+        }
+        if columns.labelled:
+            self.roles["target"] = (columns.target, _TARGETS)
+        if columns.task not in (None, "file"):
+            self.roles["task"] = (columns.task, ())
+        self.expected = {name for own in self.roles.values() for name in wanted_names(*own)}
+        self.fields: tuple[str, ...] = ()  # of the present file
+        self.chosen: dict[str, str] = {}
 
-def _choose(source: Sources, role: str, names: list[str], found: list[str]) -> str:
-    present = [name for name in names if name in map(column_key, found)]
-    if not present:
-        raise UserError(f"{source}: {missing_column(role, names, found)}.")
-    if len(present) > 1:
-        console.warn(
-            f"{source}: taking {present[0]}, not {' or '.join(present[1:])}, as the {role} column. "
-            f"data.{role}_column names another."
+    def following(self, records: Iterator[Record]) -> Iterator[Record]:
+        """The same records. The choice of columns follows the file that each is from."""
+        for file, own in groupby(records, lambda record: record.file):
+            first = list(islice(own, 32 if self.columns.with_image else None))  # they may embed it
+            self.fields = tuple(dict.fromkeys(name for record in first for name in record.fields))
+            self.chosen = {role: self._choose(file, role) for role in self.roles}
+            yield from chain(first, own)  # noqa: B031
+
+    def _choose(self, file: Path, role: str) -> str:
+        found = list(map(column_key, find_columns(self.fields, *self.roles[role])))
+        if (earlier := self.chosen.get(role, "")) in found:
+            return earlier
+        if len(found) > 1:
+            console.warn(
+                f"{file if file.name else 'The data set'}: taking {found[0]}, not "
+                f"{' or '.join(found[1:])}, as the {role} column. data.{role}_column names another."
+            )
+        return found[0] if found else ""
+
+    def row(self, record: Record) -> Row:
+        columns, chosen = self.columns, self.chosen
+        for role in (role for role, name in chosen.items() if not name):
+            raise missing_column(self.fields, *self.roles[role], role)
+        named = {k: dict(enumerate(v)).get(record.fields[k]) for k, v in record.class_names.items()}
+        fields = {column_key(name): value for name, value in {**record.fields, **named}.items()}
+        found = {role: (fields.get(name), name) for role, name in chosen.items()}
+        media = media_of(record, columns.media_root) if columns.with_image else ()
+        if columns.with_image and [type(one) for one in media] != [Picture]:
+            raise ValueError("it needs one image, in a column named image")
+        return Row(
+            input=_text(*found["input"]),
+            answers=_answers(*found["target"]) if "target" in found else (),
+            task=_text(*found["task"]) if "task" in found else record.task(columns.task),
+            where=record.where,
+            family=media[0].key if media else "",
+            media=media,
         )
-    return present[0]
-
-
-def _row(record: Record, chosen: dict[str, str], columns: Columns) -> Row:
-    named = {k: dict(enumerate(v)).get(record.fields[k]) for k, v in record.class_names.items()}
-    fields = {column_key(name): value for name, value in {**record.fields, **named}.items()}
-    values = {role: fields.get(name) for role, name in chosen.items()}
-    media = media_of(record.fields, record.folder(columns.media_root)) if columns.with_image else ()
-    if columns.with_image and [type(one) for one in media] != [Picture]:
-        raise ValueError("it needs one image, in a column named image")
-    task = _text(values["task"], chosen["task"]) if "task" in chosen else record.task(columns.task)
-    return Row(
-        input=_text(values["input"], chosen["input"]),
-        answers=_answers(values["target"], chosen["target"]) if "target" in chosen else (),
-        task=task,
-        where=record.where,
-        family=media[0].key if media else "",
-        media=media,
-    )
 
 
 def _answers(value: Any, column: str) -> tuple[str, ...]:
@@ -127,7 +118,4 @@ def _text(value: Any, column: str) -> str:
     text = json.dumps(value) if isinstance(value, bool) else str(value).strip()
     if value is None or value != value or not text:  # Parquet writes NaN for a missing number
         raise ValueError(f"{column} is empty")
-    if len(text) > MAX_FIELD:
-        raise ValueError(f"{column} has {len(text):,} characters, and the limit is {MAX_FIELD:,}")
-    # JSON can spell half of a surrogate pair, which no tokenizer takes.
-    return unicodedata.normalize("NFC", text.encode(errors="replace").decode())
+    return unicodedata.normalize("NFC", checked_text(text, column))

@@ -1,22 +1,24 @@
 """The images or the clip that a row names."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from lever_grpo.data.cells import unpacked
 from lever_grpo.data.clips import Clip, clip_of
+from lever_grpo.data.limits import MAX_IMAGES
 from lever_grpo.data.pictures import Picture, picture_of
-from lever_grpo.data.records import column_key
+from lever_grpo.data.records import Record, column_key, find_columns
 
 Medium = Picture | Clip
 COLUMNS = ("image", "images", "video", "videos")
-MAX_IMAGES = 256  # in one row
 
 
-def media_of(fields: Mapping[str, Any], folder: Path) -> tuple[Medium, ...]:
+def media_of(record: Record, root: str | None) -> tuple[Medium, ...]:
     """Raises ValueError, with the cause. The files are found here, and decoded later."""
-    named = {column_key(name): value for name, value in fields.items()}
-    image, images, video, videos = (_listed(named.get(name)) for name in COLUMNS)
+    if not find_columns(tuple(record.fields), None, COLUMNS):
+        return ()
+    named = {column_key(name): value for name, value in record.fields.items()}
+    image, images, video, videos = (_listed(unpacked(named.get(name))) for name in COLUMNS)
     # `video` as a list is one clip's frames, unless it holds a single video file.
     is_file = len(video) == 1 and not _is_image_name(video[0])
     clips = videos or (video if is_file else [video] if video else [])
@@ -25,6 +27,7 @@ def media_of(fields: Mapping[str, Any], folder: Path) -> tuple[Medium, ...]:
         raise ValueError("a row can hold images or one video, and this has more")
     if len(images) > MAX_IMAGES:
         raise ValueError(f"it has {len(images)} images, and the limit is {MAX_IMAGES}")
+    folder = record.folder(root)
     pictures = [picture_of(one, folder) for one in images]
     return (*pictures, *(clip_of(one, folder, named.get("fps")) for one in clips))
 

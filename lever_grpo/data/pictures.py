@@ -3,6 +3,7 @@
 import atexit
 import hashlib
 import io
+import re
 import shutil
 import tempfile
 import warnings
@@ -14,9 +15,10 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin
 
-MAX_PIXELS = 80_000_000
+from lever_grpo.data.limits import MAX_IMAGE_FILE, MAX_PIXELS
+
 _HASHED_BYTES = 2**19  # from each end of a file
 
 
@@ -39,14 +41,13 @@ class Picture:
     def size(self) -> tuple[int, int]:
         """Upright, from its header."""
         with _opened(self.path) as image:
-            sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            sideways = _orientation(image) in (5, 6, 7, 8)
             return (image.height, image.width) if sideways else image.size
 
     def open(self) -> Image.Image:
         """Upright. It is decoded only when its pixels are read, or if it has to be turned."""
         image = Image.open(io.BytesIO(self.path.read_bytes()), formats=_formats())
-        upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
-        return image if upright else ImageOps.exif_transpose(image)
+        return image if _orientation(image) == 1 else ImageOps.exif_transpose(image)
 
 
 def picture_of(value: Any, folder: Path = Path()) -> Picture:
@@ -80,6 +81,8 @@ def file_key(path: Path, whole: bool = True) -> str:
             raise ValueError(f"there is no file {path}")
         if not (found := path.stat()).st_size:
             raise ValueError(f"{path} is empty")
+        if whole and found.st_size > MAX_IMAGE_FILE:
+            raise ValueError(f"{path} has more than the limit of {MAX_IMAGE_FILE:,} bytes")
         return _hash(path, found.st_size, found.st_mtime_ns, whole)
     except OSError as error:
         raise ValueError(f"can't read {path} ({error.strerror})") from None
@@ -113,6 +116,18 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise ValueError(f"{path} is damaged, cut off or not an image") from None
 
 
+def _orientation(image: Image.Image) -> Any:
+    """A PNG's EXIF may follow its pixels, so Pillow would decode them all to look for it."""
+    if isinstance(image, PngImagePlugin.PngImageFile) and not _mentions_exif(image):
+        return 1
+    return image.getexif().get(ExifTags.Base.Orientation, 1)
+
+
+def _mentions_exif(png: Any) -> bool:
+    png.fp.seek(0)
+    return bool(re.search(rb"eXIf|[tzi][ET]Xt(?:exif|Raw profile|XML:)", png.fp.read()))
+
+
 @cache
 def _formats() -> list[str]:
     Image.init()
@@ -120,9 +135,7 @@ def _formats() -> list[str]:
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
-    if (
-        image.mode.startswith("I") and np.asarray(image).max() > 255
-    ):  # which `convert` would clip to white
+    if image.mode.startswith("I") and np.asarray(image).max() > 255:  # `convert` would clip it
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -1,7 +1,8 @@
 """A row of a user's file, and what happens to one that can't be used."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,7 +12,11 @@ from lever_grpo.errors import UserError
 Item = TypeVar("Item")
 
 
-@dataclass(frozen=True)
+class MissingColumn(ValueError):
+    pass
+
+
+@dataclass(slots=True)
 class Record:
     where: str  # the file and the row, for messages
     fields: Mapping[str, Any]
@@ -22,18 +27,28 @@ class Record:
         self, given: str | None, usual: Sequence[str], role: str, required: bool = True
     ) -> str:
         """The field that the user named, or the first with a usual name; "" if it may be absent."""
-        names = [column_key(given)] if given else usual
-        own = {column_key(name): name for name in self.fields}
-        found = next((own[name] for name in names if name in own), "")
+        found = find_columns(tuple(self.fields), given, tuple(usual))
         if required and not found:
-            raise ValueError(missing_column(role, names, self.fields))
-        return found
+            raise missing_column(self.fields, given, usual, role)
+        return found[0] if found else ""
+
+    def respelled(self, names: Iterable[str]) -> "Record":
+        """With these fields under these very names, however the file writes them."""
+        own = {
+            self.column(name, (), name, False): name for name in names if name not in self.fields
+        }
+        fields = {own.get(name, name) if name else name: v for name, v in self.fields.items()}
+        return Record(self.where, fields, self.class_names, self.file)
 
     def texts(self, *names: str) -> list[str]:
+        """A number counts, since spreadsheets make one of an answer such as 1994."""
         for name in names:
-            if not isinstance(self.fields.get(name), str) or not self.fields[name].strip():
-                raise ValueError(f"{name} is missing or is not text")
-        return [self.fields[name].strip() for name in names]
+            if name not in self.fields:
+                raise MissingColumn(f"{name} is missing. It has: {listed(self.fields)}")
+            value = self.fields[name]
+            if type(value) not in (str, int, float) or value != value or not str(value).strip():
+                raise ValueError(f"{name} is empty or is not text")
+        return [str(self.fields[name]).strip() for name in names]
 
     def task(self, column: str | None) -> str:
         if column == "file" and not self.column(column, (), "task", required=False):
@@ -61,12 +76,16 @@ class BadRows:
         self, records: Iterable[Record], make: Callable[[Record], Item], source: object
     ) -> list[Item]:
         """`make` raises ValueError, with the cause, for a record that is a bad row."""
-        rows = []
+        rows: list[Item] = []
         for record in records:
             try:
                 rows.append(make(record))
             except ValueError as error:
+                if isinstance(error, MissingColumn) and not rows and not self.skip:
+                    raise UserError(f"{record.where}: {error}.") from None  # skipping won't help
                 self.add(f"{record.where}: {error}.")
+            except MemoryError:
+                raise UserError(f"{record.where}: there is not enough memory for it.") from None
         self.report()
         if not rows:
             raise UserError(f"{source}: none of its rows can be used.")
@@ -78,14 +97,36 @@ class BadRows:
         self.problems = []
 
 
+def numbered(source: object, rows: Iterable[Item]) -> Iterator[tuple[str, Item]]:
+    """Each with where it is."""
+    name = str(source)
+    return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
+
+
 def column_key(name: object) -> str:
     """Headers match whatever their case and the spaces around them."""
     return str(name).strip().casefold()
 
 
-def missing_column(role: str, names: Sequence[str], found: Iterable[str]) -> str:
-    listed = ", ".join([name[:40] for name in found][:30])
-    return (
-        f"there is no {role} column named {' or '.join(names)}. "
-        f"It has: {listed}. Name one with data.{role}_column=NAME"
+@lru_cache(maxsize=256)  # the rows of a file have the same fields
+def find_columns(fields: tuple[str, ...], given: str | None, usual: tuple[str, ...]) -> list[str]:
+    """The field that the user named, or else those with usual names, the likeliest first."""
+    own = {column_key(name): name for name in fields}
+    return [own[name] for name in wanted_names(given, usual) if name in own]
+
+
+def missing_column(
+    fields: Iterable[str], given: str | None, usual: Sequence[str], role: str
+) -> MissingColumn:
+    return MissingColumn(
+        f"there is no {role} column named {' or '.join(wanted_names(given, usual))}. "
+        f"It has: {listed(fields)}. Name one with data.{role}_column=NAME"
     )
+
+
+def listed(fields: Iterable[str]) -> str:
+    return ", ".join([str(name)[:40] for name in fields][:30])
+
+
+def wanted_names(given: str | None, usual: Sequence[str]) -> Sequence[str]:
+    return [column_key(given)] if given else usual

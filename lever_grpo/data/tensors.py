@@ -18,7 +18,7 @@ def read_matrix(path: Path) -> Tensor:
     """[rows, dim] in float32."""
     if not path.is_file():
         raise UserError(f"{path}: there is no such file.")
-    if path.suffix not in SUFFIXES:
+    if path.suffix.lower() not in SUFFIXES:
         raise UserError(f"{path}: embeddings must be in one of: {', '.join(SUFFIXES)}.")
     try:
         value = _load(path)
@@ -31,6 +31,10 @@ def read_matrix(path: Path) -> Tensor:
     if not isinstance(value, Tensor) or value.ndim != 2 or not value.numel():
         found = list(value.shape) if isinstance(value, Tensor) else f"a {type(value).__name__}"
         raise UserError(f"{path}: expected one [N, d] tensor, found {found}.")
+    if value.layout != torch.strided or value.nbytes > value.untyped_storage().nbytes():
+        raise UserError(f"{path}: the tensor is sparse or expanded. Save a dense one.")
+    if value.is_meta or value.is_quantized or value.is_complex():
+        raise UserError(f"{path}: the tensor holds no plain numbers.")
     matrix = value.detach().float()
     if broken := (~matrix.isfinite().all(1)).nonzero().flatten().tolist():
         raise UserError(f"{path}, row {broken[0]}: the embedding holds NaN or infinity.")
@@ -43,8 +47,9 @@ def write_matrix(path: Path, matrix: Tensor) -> None:
 
 
 def _load(path: Path) -> Any:
-    if path.suffix == ".npy":
-        return torch.from_numpy(np.load(path, allow_pickle=False))
-    if path.suffix == ".safetensors":
+    if path.suffix.lower() == ".npy":
+        array = np.load(path, allow_pickle=False)
+        return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
+    if path.suffix.lower() == ".safetensors":
         return load_file(path)
     return torch.load(path, map_location="cpu", weights_only=True)

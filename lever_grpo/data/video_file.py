@@ -12,9 +12,8 @@ import av
 import numpy as np
 from PIL import Image
 
-from lever_grpo.data.pictures import MAX_PIXELS
+from lever_grpo.data.limits import MAX_CLIP_FRAMES, MAX_PIXELS
 
-MAX_FRAMES = 5_000_000  # two days, at 30 a second
 # Playlists and the like name further files or addresses, so only plain containers are opened.
 _CONTAINERS = "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,gif,apng,h264,hevc,m4v,ivf,yuv4mpegpipe"
 
@@ -34,8 +33,8 @@ def timeline(path: Path, key: str) -> Timeline:
         for packet in container.demux(stream):
             if packet.size and not packet.is_discard:
                 packets.append((packet.pts, packet.is_keyframe, packet.duration or 0))
-            if len(packets) > MAX_FRAMES:
-                raise ValueError(f"{path} has more than the limit of {MAX_FRAMES:,} frames")
+            if max(len(packets), stream.frames) > MAX_CLIP_FRAMES:
+                raise ValueError(f"{path} has more than the limit of {MAX_CLIP_FRAMES:,} frames")
         if not packets:
             raise ValueError(f"{path} has no frames")
         # AVI numbers its packets in the order of decoding, which need not be that of showing.
@@ -52,9 +51,9 @@ def timeline(path: Path, key: str) -> Timeline:
         return Timeline(seconds, stamps, keyframes)
 
 
-def read_frames(path: Path, key: str, wanted: Sequence[int]) -> list[Image.Image]:
+def read_frames(path: Path, key: str, wanted: Sequence[int]) -> Iterator[Image.Image]:
     """The frames with these rising numbers, upright. Each is reached from its own keyframe."""
-    line, images = timeline(path, key), []
+    line = timeline(path, key)
     with _opened(path) as (container, stream):
         frames, at = container.decode(stream), -1
         for number in wanted:
@@ -65,11 +64,10 @@ def read_frames(path: Path, key: str, wanted: Sequence[int]) -> list[Image.Image
             for frame in frames:
                 at = at + 1 if line.stamps is None else int(np.searchsorted(line.stamps, frame.pts))
                 if at >= number:
-                    images.append(frame.to_image().rotate(frame.rotation, expand=True))
+                    yield frame.to_image().rotate(frame.rotation, expand=True)
                     break
             else:
                 raise ValueError(f"{path} is damaged or cut off: frame {number} can't be decoded")
-    return images
 
 
 def _promised_seconds(container: Any, stream: Any) -> float:
@@ -93,6 +91,7 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
                 raise ValueError(f"{path} has a codec that PyAV can't decode")
             if stream.width * stream.height > MAX_PIXELS:
                 raise ValueError(f"{path} has more than the limit of {MAX_PIXELS:,} pixels")
+            stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}  # later frames may grow
             yield container, stream
     except av.FFmpegError:
         raise ValueError(f"{path} is damaged, cut off or not a video") from None

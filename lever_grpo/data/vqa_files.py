@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lever_grpo.data.files import parse_json, read_text
+from lever_grpo.data.json_files import read_json
 from lever_grpo.data.records import Record
 from lever_grpo.errors import UserError
 
@@ -13,7 +13,7 @@ def vqa_records(path: Path, labelled: bool, root: str | None) -> Iterator[Record
     """None unless `path` is a questions file. Its annotations are found beside it, by name."""
     if not (path.name.endswith("_questions.json") and "OpenEnded_" in path.name):
         return None
-    document = parse_json(read_text(path), path)
+    document = read_json(path)
     if not isinstance(document, dict) or not isinstance(document.get("questions"), list):
         return None
     return _records(path, document, _answers(path) if labelled else {}, root)
@@ -38,7 +38,7 @@ def _answers(questions: Path) -> dict[str, Any]:
     name = questions.name.replace("OpenEnded_", "").replace("_questions.", "_annotations.")
     path = questions.with_name(name)
     try:
-        entries = parse_json(read_text(path), path)["annotations"]
+        entries = read_json(path)["annotations"]
         return {str(one["question_id"]): one["answers"] for one in entries}
     except (KeyError, TypeError):
         raise UserError(

@@ -7,6 +7,7 @@ import torch
 
 from lever_grpo import console, pretrained
 from lever_grpo.config.language import LanguageConfig
+from lever_grpo.data.collector import collector_paused
 from lever_grpo.data.conversations import ChatRow
 from lever_grpo.data.splits import Splits, changed_since, make_splits, subset
 from lever_grpo.diagnostics.checks.boundary import boundary_leak
@@ -32,7 +33,8 @@ CHECKS = OwnChecks(opening=[template_mismatch], of_samples=[boundary_leak])
 
 def build(config: LanguageConfig, device: torch.device) -> tuple[LanguagePolicy, ChatTask]:
     kind = kind_for(config, device)
-    return _assemble(config, kind, _splits(config, kind), config.init_from, device)
+    with collector_paused():
+        return _assemble(config, kind, _splits(config, kind), config.init_from, device)
 
 
 def pretraining(config: LanguageConfig, policy: Policy[Any], task: Task[Any]) -> StageModule | None:
@@ -70,8 +72,7 @@ def _assemble(
     rewards = Rewards(
         config.reward, {**kind.rewards, "judge": LlmJudge(config.judge, config.cache_dir)}
     )
-    has_media = any(row.media for row in (*splits.train, *splits.val, *splits.test))
-    source = ModelSource(config, start, has_media)
+    source = ModelSource(config, start, splits.has_media)
     task = ChatTask(config, kind, splits, source.renderer, rewards, source.prompt_limit)
     return source.policy(device), task
 

@@ -13,6 +13,8 @@ from lever_grpo.config.parse import with_defaults
 from lever_grpo.config.paths import file_stamps
 from lever_grpo.config.schema import Config
 from lever_grpo.data import files
+from lever_grpo.data.json_files import parse_json, read_json
+from lever_grpo.data.text_files import read_text
 from lever_grpo.errors import UserError
 from lever_grpo.groups import Prediction
 
@@ -91,7 +93,7 @@ class RunFolder:
     def logged_steps(self) -> list[dict[str, Any]]:
         """Without a last line that a crash has cut short."""
         text = self.metrics.read_text() if self.metrics.exists() else ""
-        return [files.parse_json(line, self.metrics) for line in text.split("\n")[:-1]]
+        return [parse_json(line, self.metrics) for line in text.split("\n")[:-1]]
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         files.write_json(self.path / "summary.json", {"format_version": FORMAT_VERSION, **summary})
@@ -99,9 +101,7 @@ class RunFolder:
     def summary(self) -> dict[str, Any]:
         """Empty if the run has not ended."""
         path = self.path / "summary.json"
-        summary: dict[str, Any] = (
-            files.parse_json(files.read_text(path), path) if path.exists() else {}
-        )
+        summary: dict[str, Any] = read_json(path) if path.exists() else {}
         if summary:
             files.check_version(summary, FORMAT_VERSION, path)
         return summary
@@ -174,7 +174,7 @@ def _write_yaml(path: Path, values: dict[str, Any]) -> None:
 
 def _read_yaml(path: Path) -> dict[str, Any]:
     try:
-        values = yaml.load(files.read_text(path), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        values = yaml.load(read_text(path), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     except yaml.YAMLError:
         values = None
     if not isinstance(values, dict) or not {"format_version", "config"} <= set(values):

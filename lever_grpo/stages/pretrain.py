@@ -41,7 +41,7 @@ class PretrainModule(StageModule):
         stored = [group.scored() for group in self.task.stored_groups()]
         skip_failed = self.settings.skip_failed_groups
         self.groups = [
-            group for group in stored if (group.success if skip_failed else group.samples)
+            group for group in stored if (group.success if skip_failed else group.outcomes)
         ]
         self.plan = []
         if self.groups:

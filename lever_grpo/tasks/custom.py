@@ -1,8 +1,8 @@
 """The user's own task: rows and reward functions as TRL takes them."""
 
 import itertools
-from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from lever_grpo.config.schema import Data
@@ -21,12 +21,13 @@ _PROMPTS = ("prompt", "messages", "question", "text", "input")
 def row(record: Record, data: Data, labelled: bool) -> ChatRow:
     source = record.column(data.input_column, _PROMPTS, "input")
     target = record.column(
-        data.target_column, ["completion"], "target", labelled and bool(data.target_column)
+        data.target_column, ("completion",), "target", labelled and bool(data.target_column)
     )
     prompt, completion = record.fields[source], record.fields.get(target)
-    if source.strip().casefold() == "messages" and _ends_in_a_reply(prompt):
+    if column_key(source) == "messages" and _ends_in_a_reply(prompt):
         prompt, completion = prompt[:-1], prompt[-1:]
-    media = media_of(_inline_media(prompt) or record.fields, record.folder(data.media_root))
+    inline = _inline_media(prompt)
+    media = media_of(replace(record, fields=inline) if inline else record, data.media_root)
     columns = {
         name.strip(): value
         for name, value in record.fields.items()
@@ -38,13 +39,13 @@ def row(record: Record, data: Data, labelled: bool) -> ChatRow:
 
 def _inline_media(prompt: Any) -> dict[str, list[Any]]:
     """Those that the prompt's own parts name, as in {"type": "image", "image": "a.png"}."""
-    found = defaultdict(list)
+    found: dict[str, list[Any]] = {}
     for part in parts_of(prompt):
         kind = part["type"]
         if kind in ("image", "video") and (
             named := part.get(kind) or part.get("path") or part.get("url")
         ):
-            found[f"{kind}s"].append(named)
+            found.setdefault(f"{kind}s", []).append(named)
     return found
 
 

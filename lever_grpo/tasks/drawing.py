@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from lever_grpo.data.files import parse_json, read_text, replacing, write_json
+from lever_grpo.data.files import replacing, write_json
+from lever_grpo.data.json_files import read_json
 from lever_grpo.seeds import random_for
 
 Rows = dict[str, list[dict[str, Any]]]  # by split
@@ -34,7 +35,7 @@ def drawn_once(
             write_json(draft / "rows.json", draw(draft, random_for(seed, name)))
             if folder.exists():  # another run was quicker, and is reading its own
                 raise FileExistsError
-    rows: Rows = parse_json(read_text(folder / "rows.json"), folder)
+    rows: Rows = read_json(folder / "rows.json")
     for row in (row for own in rows.values() for row in own):
         row |= {key: str(folder / row[key]) for key in ("image", "video", "mask") if key in row}
     return rows

@@ -12,7 +12,7 @@ from lever_grpo.data.clips import Segments, clip_of, evenly, from_segments
 from lever_grpo.data.media import media_of
 from lever_grpo.data.memory import MemoryCache
 from lever_grpo.data.pictures import picture_of
-from lever_grpo.data.records import BadRows
+from lever_grpo.data.records import BadRows, Record
 from lever_grpo.data.tables import read_table
 from tests.support.vision import noise, write_video
 
@@ -88,7 +88,7 @@ def test_limits_addresses_and_playlists(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="only local files"):
         picture_of("https://example.invalid/a.png")
     monkeypatch.setattr(pictures, "MAX_PIXELS", 100)
-    monkeypatch.setattr(video_file, "MAX_FRAMES", 10)
+    monkeypatch.setattr(video_file, "MAX_CLIP_FRAMES", 10)
     with pytest.raises(ValueError, match="limit of 100 pixels"):
         picture_of(noise(0)).load()
     with pytest.raises(ValueError, match="limit of 10 frames"):
@@ -191,7 +191,7 @@ def test_a_clip_may_be_one_frame_or_embedded_bytes(tmp_path):
         "path": "x",
     }
     for video, frames in ((["a.jpg"], 1), (embedded, 4)):
-        [clip] = media_of({"video": video}, tmp_path)
+        [clip] = media_of(Record("", {"video": video}), str(tmp_path))
         assert len(clip.load(FRAMES).frames) == frames
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from lever_grpo import UserError
 from lever_grpo.config.schema import Data
-from lever_grpo.data.labelled import Row
+from lever_grpo.data.rows import Row
 from lever_grpo.data.splits import make_splits
 
 ROWS = [Row(f"text {i}", (str(i // 20),)) for i in range(100)]

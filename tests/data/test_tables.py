@@ -123,7 +123,8 @@ def test_quotes_in_an_unquoted_tsv_are_text(tmp_path):
         ("a.json", '[{"text": "a", "label": "b"}, {"text": "c"}]', "row 2: label is empty"),
         ("a.json", '[{"text": ["a"], "label": "b"}]', "row 1: text must be text"),
         ("a.parquet", b"PAR1", "not a whole Parquet file"),
-        ("a.xlsx", b"PK", "can't read this kind of file"),
+        ("a.xlsx", b"PK", "Save its sheet as"),
+        ("a.pdf", b"%PDF", "can't read this kind of file"),
     ],
     ids=lambda value: str(value)[:24],
 )

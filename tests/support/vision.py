@@ -1,7 +1,6 @@
 """Tiny vision models of the real classes, with their real processors, and media for them."""
 
 from fractions import Fraction
-from pathlib import Path
 
 import av
 import numpy as np
@@ -11,6 +10,7 @@ from PIL import Image
 
 from lever_grpo.data.conversations import chat_row
 from lever_grpo.data.media import media_of
+from lever_grpo.data.records import Record
 from lever_grpo.policies.language.policy import Prompt
 from tests.support.models import SMALL, byte_tokenizer
 
@@ -169,5 +169,5 @@ def write_video(path, frames, seconds=None, rotation=0, keyframes=10):
 
 
 def prompt_of(policy, text="get it", **columns):
-    row = chat_row([{"role": "user", "content": text}], media=media_of(columns, Path()))
+    row = chat_row([{"role": "user", "content": text}], media=media_of(Record("", columns), None))
     return Prompt(id=0, **vars(policy.renderer.render(row.prompt, row.media)))

@@ -7,7 +7,7 @@ import torch
 
 from lever_grpo.config.schema import LocalModel
 from lever_grpo.config.selector import Prompting
-from lever_grpo.data.labelled import Row
+from lever_grpo.data.rows import Row
 from lever_grpo.tasks.selection.prompts import Prompter
 from lever_grpo.tasks.selection.readers import local
 from lever_grpo.tasks.selection.readers.cached import CachedReader

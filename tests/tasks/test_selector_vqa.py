@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import lever_grpo
-from lever_grpo.data.labelled import Columns, Row, read_rows
+from lever_grpo.data.labelled import Columns, read_rows
 from lever_grpo.data.pictures import picture_of
 from lever_grpo.data.records import BadRows
+from lever_grpo.data.rows import Row
 from lever_grpo.policies.selector.bank import Bank
 from lever_grpo.policies.selector.pools import Pools
 from lever_grpo.tasks.selection.rewards import hard_only

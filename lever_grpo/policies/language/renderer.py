@@ -1,7 +1,8 @@
 """Text to tokens and back. SFT, sampling, scoring and prediction all come through here."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,7 @@ Completions = Sequence[Sequence[Tokens]]  # for each prompt
 _MARK, _ANSWER, _QUESTION = "\ufdd0", "\ufdd1", "\ufdd2"
 _GAP = "\u200b"  # a space of no width: the mark, for a text that a processor will encode
 _PROBE = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}]
+_SYSTEM, _TOOL = ({"role": role, "content": _QUESTION} for role in ("system", "tool"))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -51,6 +53,7 @@ class Renderer:
         self.end_of_turn = next((i for i in after_answer if i in special.values()), None)
         ends = (self.end_of_turn, tokenizer.eos_token_id, *model_end_ids)
         self.end_ids = list(dict.fromkeys(i for i in ends if i is not None))
+        probe += self._other_turns()
         # Control tokens shape the conversation. Other special tokens, such as <think>, are content.
         framing = {tokenizer.bos_token_id, tokenizer.pad_token_id, *self.end_ids}
         self._control = {
@@ -134,6 +137,12 @@ class Renderer:
         typed = self._control_pattern.search(MARKER.sub("", text) if self.processor else text)
         return not self.settings.prerendered and bool(typed)
 
+    def refuses_by_content(self) -> bool:
+        """Whether the template tests a message's text, and then raises. Most only test roles."""
+        own = (self.processor.own if self.processor else self.tokenizer).chat_template
+        template = str(self.settings.arguments.get("chat_template", own))
+        return bool(re.search(r"content[^%]{0,200}%}[^%]{0,200}raise_exception", template))
+
     def opens_a_thought(self, prompt: Tokens) -> bool:
         """Whether the template itself has written the `<think>`."""
         return bool(re.search(r"<think>\s*$", self.tokenizer.decode(prompt[-8:])))
@@ -145,7 +154,7 @@ class Renderer:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*prompt]
         if self.settings.system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self.settings.system}, *messages]
-        return list(map(self._mark_message, messages))
+        return list(map(self._mark_all, messages))
 
     def _with_media(self, marked: str, media: tuple[Medium, ...]) -> Rendered:
         assert self.processor is not None
@@ -156,6 +165,14 @@ class Renderer:
         if not placeholder or text.count(placeholder) != len(media):
             raise ValueError(f"the model's chat template has no place for its {media[0].kind}")
         return Rendered(tokens=tuple(self._encode(text)), media=media, text=text)
+
+    def _other_turns(self) -> str:
+        """What the template writes for the system and a tool, which may have their own tokens."""
+        texts = []
+        for messages in ([_SYSTEM, *_PROBE], [*_PROBE, _TOOL]):
+            with suppress(ValueError):
+                texts.append(self._template(messages, opened=False))
+        return "".join(texts)
 
     def _media_frame(self, kind: str) -> str:
         """What the template writes for a medium."""
@@ -171,11 +188,13 @@ class Renderer:
             text.partition(_QUESTION)[2].partition(_ANSWER)[0] or self.processor.placeholders[kind]
         )
 
-    def _mark_message(self, message: Message) -> Message:
-        if isinstance(content := message["content"], str):
-            return {**message, "content": self._mark_control(content)}
-        parts = [p | {"text": self._mark_control(p["text"])} if "text" in p else p for p in content]
-        return {**message, "content": parts}
+    def _mark_all(self, value: Any) -> Any:
+        """A template may write any text of a message: its role, a name, a tool's arguments."""
+        if isinstance(value, Mapping):
+            return {self._mark_all(name): self._mark_all(one) for name, one in value.items()}
+        if isinstance(value, list):
+            return list(map(self._mark_all, value))
+        return self._mark_control(value) if isinstance(value, str) else value
 
     def _template(self, messages: Sequence[Message], opened: bool) -> str:
         if not self._has_template:
@@ -191,7 +210,7 @@ class Renderer:
                 continue_final_message=continues,
                 **self.settings.arguments,
             )
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:  # the latter for a field that is no text
             raise ValueError(f"the chat template refuses it: {error}") from None
         return text
 
@@ -206,6 +225,11 @@ class Renderer:
     def _encode(self, text: str) -> list[int]:
         ids: list[int] = self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
         return ids
+
+
+def most_tokens(text: str) -> int:
+    """No token is shorter than a byte. A few more may stand around the text, or split off it."""
+    return len(text.encode()) + 8
 
 
 def _in_parts(message: Message) -> Message:

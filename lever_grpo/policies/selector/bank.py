@@ -8,15 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lever_grpo.data.labelled import Row
+from lever_grpo.data.rows import Row
 from lever_grpo.groups import Example
+from lever_grpo.lazy import Lazy
 from lever_grpo.policies.selector.encoder import TextEncoder
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Query(Example):
     features: Tensor  # [views, dim]; the first view, of unit length, measures similarity
-    pool: Tensor  # [candidates]: ids in the bank
+    pool: Lazy[Tensor] = Lazy()  # [candidates]: ids in the bank
     row: Row | None = None
 
 

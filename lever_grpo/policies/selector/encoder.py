@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lever_grpo import console, pretrained
 from lever_grpo.data.cache import DiskCache
-from lever_grpo.data.labelled import Row
+from lever_grpo.data.rows import Row
 from lever_grpo.seeds import digest
 
 Item = TypeVar("Item")

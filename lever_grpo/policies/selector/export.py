@@ -9,8 +9,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from lever_grpo.data.files import read_jsonl, write_jsonl
-from lever_grpo.data.labelled import Row
 from lever_grpo.data.pictures import Picture
+from lever_grpo.data.rows import Row
 from lever_grpo.errors import UserError
 from lever_grpo.policies.protocol import Weights
 from lever_grpo.policies.selector.bank import Bank

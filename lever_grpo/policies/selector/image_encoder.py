@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lever_grpo import pretrained
-from lever_grpo.data.labelled import Row
+from lever_grpo.data.rows import Row
 from lever_grpo.errors import UserError
 from lever_grpo.policies.selector.encoder import TextEncoder, cached_views
 from lever_grpo.seeds import digest

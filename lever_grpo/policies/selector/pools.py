@@ -1,7 +1,8 @@
 """Each query's candidates. Collecting, training, evaluating and predicting all get them here."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from itertools import chain
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lever_grpo.config.selector import PoolKind
-from lever_grpo.policies.selector.bank import Bank
+from lever_grpo.policies.selector.bank import Bank, Query
 from lever_grpo.seeds import random_for
 
 _NEAREST_SHARE = {"mixed": 0.75, "random": 0.0}
@@ -22,11 +23,28 @@ class Pools:
         self.vectors = bank.vectors.contiguous()
         self.near_count = round(size * _NEAREST_SHARE.get(kind, 1.0))
         self.parts = _parts(kind, bank.text_dim)
+        self.chunk = max(_SIMILARITIES_AT_ONCE // len(self.vectors), 1)  # queries
         self.size = size
         self.seed = seed
         self._copies: defaultdict[str, list[int]] = defaultdict(list)
         for position, key in enumerate(bank.keys()):
             self._copies[key].append(position)
+
+    def size_for(self, key: str) -> int:
+        return min(self.size, len(self.vectors) - len(self._copies.get(key, ())))
+
+    def on_demand(self, vectors: Tensor, keys: Sequence[str]) -> Callable[[Query], Tensor]:
+        """For the queries with these vectors, by their ids. Of a large bank's, few are ever used.
+
+        A chunk is built whole, since the last digits of a product depend on its neighbours.
+        """
+
+        @cache
+        def built(number: int) -> list[Tensor]:
+            span = slice(number * self.chunk, (number + 1) * self.chunk)
+            return self.build(vectors[span], keys[span])
+
+        return lambda query: built(query.id // self.chunk)[query.id % self.chunk]
 
     def build(self, vectors: Tensor, keys: Sequence[str]) -> list[Tensor]:
         """A pool follows from its query's content, and never holds the query or a duplicate."""
@@ -39,7 +57,7 @@ class Pools:
         self, vectors: Tensor, keys: Sequence[str], count: int, part: slice = _WHOLE
     ) -> Iterator[list[int]]:
         """For each query, its `count` nearest in the whole bank, the nearest of all first."""
-        chunk = max(_SIMILARITIES_AT_ONCE // len(self.vectors), 1)
+        chunk = self.chunk
         for start in range(0, len(keys), chunk):
             similarity = vectors[start : start + chunk, part] @ self.vectors[:, part].T
             for row, key in zip(similarity, keys[start : start + chunk], strict=True):

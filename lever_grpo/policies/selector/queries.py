@@ -4,35 +4,35 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from lever_grpo.data.labelled import Row
+from lever_grpo.data.rows import Row
 from lever_grpo.errors import UserError
 from lever_grpo.policies.selector.bank import Query, as_features, vector_keys
-from lever_grpo.policies.selector.encoder import TextEncoder
 from lever_grpo.policies.selector.pools import Pools
 
 
-def queries_of_rows(rows: Sequence[Row], encoder: TextEncoder, pools: Pools) -> list[Query]:
-    if not rows:
-        return []
-    features = encoder.of_rows(rows)
-    found = pools.build(features[:, 0], [row.key for row in rows])
+def queries_of_rows(rows: Sequence[Row], features: Tensor, pools: Pools, shots: int) -> list[Query]:
+    keys = [row.key for row in rows]
+    for row, key in zip(rows, keys, strict=True):
+        _check_pool(row.where, pools.size_for(key), shots)
+    pool = pools.on_demand(features[:, 0], keys)
     return [
-        Query(id=i, task=row.task, features=features[i], pool=found[i], row=row)
+        Query(id=i, task=row.task, features=features[i], pool=pool, row=row)
         for i, row in enumerate(rows)
     ]
 
 
-def queries_of_embeddings(embeddings: Tensor, pools: Pools) -> list[Query]:
+def queries_of_embeddings(embeddings: Tensor, pools: Pools, shots: int = 1) -> list[Query]:
     features = as_features(embeddings[:, None])
-    found = pools.build(features[:, 0], vector_keys(features[:, 0]))
-    return [Query(id=i, features=features[i], pool=pool) for i, pool in enumerate(found)]
+    keys = vector_keys(features[:, 0])
+    for i, key in enumerate(keys):
+        _check_pool(f"Query {i}", pools.size_for(key), shots)
+    pool = pools.on_demand(features[:, 0], keys)
+    return [Query(id=i, features=own, pool=pool) for i, own in enumerate(features)]
 
 
-def check_pools(queries: Sequence[Query], shots: int) -> None:
-    for query in queries:
-        if len(query.pool) < shots:
-            where = query.row.where if query.row else f"Query {query.id}"
-            raise UserError(
-                f"{where}: its pool of {len(query.pool)} is smaller than the {shots} picks. "
-                "Lower selector.shots, or train on more distinct rows."
-            )
+def _check_pool(where: str, size: int, shots: int) -> None:
+    if size < shots:
+        raise UserError(
+            f"{where}: its pool of {size} is smaller than the {shots} picks. "
+            "Lower selector.shots, or train on more distinct rows."
+        )

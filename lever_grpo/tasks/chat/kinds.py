@@ -1,7 +1,7 @@
 """What a kind of data brings. `data.kind=NAME` is made by the module `tasks.NAME`."""
 
 import importlib
-import importlib.util
+import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from PIL import Image
 
+from lever_grpo import tasks
 from lever_grpo.config.language import LanguageConfig
 from lever_grpo.config.schema import Data, Sources
+from lever_grpo.data.cells import warn_of_a_list
 from lever_grpo.data.conversations import ChatRow
 from lever_grpo.data.records import BadRows, Record, column_key
 from lever_grpo.data.tables import Special, read_table
@@ -44,7 +46,9 @@ class Kind:
         bad = BadRows(data.skip_bad_rows)
         headers = [*self.headers, *filter(None, [data.input_column])]
         records = read_table(given, split, list(map(column_key, headers)), bad, self.special)
-        return bad.convert(records, lambda record: self.row(record, data, labelled), given)
+        rows = bad.convert(records, lambda record: self.row(record, data, labelled), given)
+        warn_of_a_list(rows[0].input, rows[0].where)
+        return rows
 
     def sample_rows(self, data: Data) -> dict[str, list[ChatRow]]:
         return {
@@ -57,14 +61,17 @@ class Kind:
 
 
 def kind_for(config: LanguageConfig, device: torch.device) -> Kind:
+    modules = [one.name for one in pkgutil.iter_modules(tasks.__path__)]
+    if config.data.kind in modules and (make := _maker(config.data.kind)):
+        return make(config, device)
+    raise UserError(
+        f"data.kind={config.data.kind} is not one of: {', '.join(filter(_maker, modules))}."
+    )
+
+
+def _maker(name: str) -> Callable[[LanguageConfig, torch.device], Kind] | None:
     """A module has a `KIND`, or a `make_kind` if its rewards or its data need the settings."""
-    name = f"lever_grpo.tasks.{config.data.kind}"
-    module = importlib.import_module(name) if importlib.util.find_spec(name) else None
-    make = getattr(module, "make_kind", None)
-    kind = make(config, device) if make else getattr(module, "KIND", None)
-    if not isinstance(kind, Kind):
-        raise UserError(
-            f"data.kind={config.data.kind} is not one of: "
-            "custom, math, fairness_hallucination, video_qa, negative_points."
-        )
-    return kind
+    module = importlib.import_module(f"{tasks.__name__}.{name}")
+    if hasattr(module, "KIND"):
+        return lambda config, device: module.KIND
+    return getattr(module, "make_kind", None)

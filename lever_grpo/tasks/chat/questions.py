@@ -1,42 +1,46 @@
-"""Rows as prompts. Each is rendered, and its media decoded, before any training."""
+"""Rows as prompts. One that can't be used is found before any training."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from lever_grpo import console
 from lever_grpo.data.conversations import ChatRow, check_markers
-from lever_grpo.data.media import Medium
 from lever_grpo.data.records import BadRows
 from lever_grpo.errors import UserError
+from lever_grpo.lazy import Lazy
 from lever_grpo.policies.language.policy import Prompt
-from lever_grpo.policies.language.renderer import Renderer
-from lever_grpo.policies.language.vision.processor import Measure
+from lever_grpo.policies.language.renderer import Renderer, Tokens, most_tokens
+
+_ALWAYS_RENDERED = 1000  # rows
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Question(Prompt):
+    tokens: Lazy[Tokens] = Lazy()  # type: ignore[assignment]
     row: ChatRow
-    length: int  # in tokens, with its media at their longest
+    media_tokens: int = 0  # what its media add, at their longest
+    at_most: int  # its length, as far as that is known without its tokens
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.media_tokens
 
 
 def questions(
     rows: Sequence[ChatRow], renderer: Renderer, limit: int, skip: bool
 ) -> list[Question]:
     """A prompt is never cut: one over the limit is a bad row."""
-    bad, found = BadRows(skip), list[Question]()
-    measures = renderer.processor.measure_all(rows) if renderer.processor else {}
+    bad, found, asker = BadRows(skip), list[Question](), _Asker(rows, renderer, limit)
     for row in rows:
         try:
-            question = _question(len(found), row, renderer, measures)
-            if (length := question.length) > limit:
-                raise ValueError(f"the prompt has {length} tokens, and the limit is {limit}")
-            found.append(question)
+            found.append(asker.question(len(found), row))
         except ValueError as error:
             bad.add(f"{row.where}: {error}.")
     bad.report()
     if rows and not found:
         raise UserError(f"None of {len(rows)} prompts can be used, such as {rows[0].where}.")
-    if typed := [row for row in rows if renderer.has_control_token(row.input)]:
+    if typed := asker.with_control_tokens:
         console.warn(
             f"{len(typed)} prompts hold chat control tokens, which are read as plain text. One is "
             f"{typed[0].where}. If the template is applied already, set chat.prerendered=true."
@@ -44,15 +48,63 @@ def questions(
     return found
 
 
-def _question(
-    number: int, row: ChatRow, renderer: Renderer, measures: dict[Medium, Measure | str]
-) -> Question:
-    if renderer.processor and not row.media:
-        check_markers(row.input, ())
-    rendered = renderer.render(row.prompt, row.media)
-    length = len(rendered.tokens)
-    for medium in reversed(row.media):
-        if isinstance(measure := measures[medium], str):
-            raise ValueError(measure)
-        length, row = length + measure.tokens - 1, replace(row, seen_size=measure.seen_size)
-    return Question(id=number, task=row.task, row=row, length=length, **vars(rendered))
+class _Asker:
+    """Rendering a million prompts takes minutes, so one that is sure to pass waits for its use.
+
+    That is one whose like the template has taken, and whose very bytes would fit the limit.
+    """
+
+    def __init__(self, rows: Sequence[ChatRow], renderer: Renderer, limit: int) -> None:
+        self.renderer, self.limit = renderer, limit
+        self.measures = renderer.processor.measure_all(rows) if renderer.processor else {}
+        self.with_control_tokens: list[ChatRow] = []
+        self.shortest: dict[object, int] = {}  # by shape: more than the template adds to any
+        self.first_to_wait = math.inf if renderer.refuses_by_content() else _ALWAYS_RENDERED
+        self.later = _Tokenise(renderer)
+
+    def question(self, number: int, row: ChatRow) -> Question:
+        if typed := self.renderer.has_control_token(row.input):
+            self.with_control_tokens.append(row)
+        if self.renderer.processor and not row.media:
+            check_markers(row.input, ())
+        shape = None if typed else _shape(row)
+        frame = self.shortest.get(shape, self.limit)
+        at_most = frame + most_tokens(row.input)
+        if at_most <= self.limit and number >= self.first_to_wait:
+            return Question(id=number, task=row.task, row=row, tokens=self.later, at_most=at_most)
+        question = self._rendered(number, row)
+        if shape is not None:
+            self.shortest[shape] = min(frame, question.length)
+        return question
+
+    def _rendered(self, number: int, row: ChatRow) -> Question:
+        rendered, added = self.renderer.render(row.prompt, row.media), 0
+        for medium in reversed(row.media):
+            if isinstance(measure := self.measures[medium], str):
+                raise ValueError(measure)
+            added, row = added + measure.tokens - 1, replace(row, seen_size=measure.seen_size)
+        if (length := len(rendered.tokens) + added) > self.limit:
+            raise ValueError(f"the prompt has {length} tokens, and the limit is {self.limit}")
+        return Question(
+            id=number, task=row.task, row=row, media_tokens=added, at_most=length, **vars(rendered)
+        )
+
+
+@dataclass(frozen=True)
+class _Tokenise:
+    renderer: Renderer
+
+    def __call__(self, question: Question) -> Tokens:
+        try:
+            return self.renderer.prompt(question.row.prompt)
+        except ValueError as error:
+            raise UserError(f"{question.row.where}: {error}.") from None
+
+
+def _shape(row: ChatRow) -> object:
+    """All of a prompt but its texts. None for one that is like no other."""
+    if isinstance(row.prompt, str):
+        return "text"
+    if row.media or row.prompt[-1]["role"] == "assistant":  # to go on, its text must be found again
+        return None
+    return tuple([x["role"] if len(x) == 2 else str({**x, "content": ""}) for x in row.prompt])

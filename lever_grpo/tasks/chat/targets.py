@@ -1,29 +1,51 @@
 """What SFT trains on: groups of one sample, the row's target."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from statistics import median
+from typing import Self
 
 from lever_grpo import console
 from lever_grpo.data.conversations import ChatRow
 from lever_grpo.data.records import BadRows
 from lever_grpo.errors import UserError
 from lever_grpo.groups import Group, Outcome, Sample
-from lever_grpo.policies.language.renderer import Renderer
+from lever_grpo.lazy import Lazy
+from lever_grpo.policies.language.renderer import Renderer, most_tokens
 from lever_grpo.tasks.chat.questions import Question
 
 Maker = Callable[[ChatRow], str]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Target(Group):
+    """One that is sure to fit, and is tokenised when SFT gets to it."""
+
+    example: Question
+    samples: Lazy[list[Sample]] = Lazy()  # type: ignore[assignment]
+
+    def scored(self) -> Self:
+        return self
+
+
 def target_groups(
     questions: Sequence[Question], make: Maker | None, renderer: Renderer, room: int, skip: bool
 ) -> list[Group]:
-    bad, groups = BadRows(skip), []
+    def later(group: Target) -> list[Sample]:
+        return [
+            Sample(renderer.target(group.example.row.prompt, str(group.example.row.completion)))
+        ]
+
+    bad, groups, right = BadRows(skip), list[Group](), [Outcome(1.0, correct=True)]
     for question, text in _made(questions, make) if make else _given(questions):
+        if not make and question.at_most + most_tokens(text) <= room:
+            groups.append(Target(example=question, samples=later, outcomes=right))
+            continue
         tokens = renderer.target(question.row.prompt, text)
         if (length := question.length + len(tokens)) > room:
             bad.add(f"{question.row.where}: it has {length} tokens; the limit is {room}.")
         else:
-            groups.append(Group(question, [Sample(tokens)], [Outcome(1.0, correct=True)]))
+            groups.append(Group(question, [Sample(tokens)], right))
     bad.report()
     if not groups:
         raise UserError("SFT needs rows with a completion, and none has one. Set sft.max_steps=0.")
@@ -35,14 +57,12 @@ def median_length(questions: Sequence[Question], renderer: Renderer) -> float | 
     return median(lengths) if lengths else None
 
 
-def _given(questions: Sequence[Question]) -> list[tuple[Question, str]]:
-    return [(one, one.row.completion) for one in questions if one.row.completion is not None]
+def _given(questions: Sequence[Question]) -> Iterator[tuple[Question, str]]:
+    return ((one, one.row.completion) for one in questions if one.row.completion is not None)
 
 
-def _made(questions: Sequence[Question], make: Maker) -> list[tuple[Question, str]]:
-    found = []
+def _made(questions: Sequence[Question], make: Maker) -> Iterator[tuple[Question, str]]:
     with console.progress("Making SFT targets", len(questions)) as advance:
         for one in sorted(questions, key=lambda one: one.row.media_keys):  # by image
-            found.append((one, make(one.row)))
+            yield one, make(one.row)
             advance(1)
-    return found

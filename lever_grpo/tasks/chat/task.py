@@ -15,6 +15,7 @@ from lever_grpo.data.clips import Clip
 from lever_grpo.data.conversations import ChatRow
 from lever_grpo.data.media import Medium, paths_of
 from lever_grpo.data.pictures import Picture
+from lever_grpo.data.records import column_key
 from lever_grpo.data.splits import Splits
 from lever_grpo.errors import UserError
 from lever_grpo.groups import Group, Outcome, Prediction, Sample
@@ -50,10 +51,10 @@ class ChatTask(Task[Question]):
         self.scored_by = f"from greedy completions, by {', '.join(rewards.functions)}"
         self.headline = kind.headline
         self.state = TrainerState(epoch=0, max_steps=config.grpo.max_steps or 1)
-        every_row = [*splits.train, *splits.val, *splits.test]
-        self._has_media = any(row.media for row in every_row)
-        self.column_names = list(dict.fromkeys(name for row in every_row for name in row.columns))
-        if unknown := set(config.judge.tasks or ()) - {row.task for row in every_row}:
+        self._has_media = splits.has_media
+        self.column_names = list(dict.fromkeys(name for row in splits for name in row.columns))
+        judged = set(config.judge.tasks or ())
+        if unknown := judged and judged - {row.task for row in splits}:
             raise UserError(f"judge.tasks names {', '.join(unknown)}, which no row belongs to.")
         self.leaks, self.term_weights = splits.leaks, rewards.weights
         self.target_length = median_length(self.train[:_LOOKED_AT], renderer)
@@ -142,7 +143,9 @@ class ChatTask(Task[Question]):
             self._taught = self._taught[:most]
 
     def _baseline(self, fit: Baseline, examples: Sequence[Question]) -> list[Prediction]:
-        say = fit([one.row for one in (self.val if examples[0] in self.val else self.test)])
+        first = examples[0]  # they may be one rank's share of their split
+        split = self.val if first in self.val[first.id : first.id + 1] else self.test
+        say = fit([one.row for one in split])
         replies = [self.renderer.target(one.row.prompt, say(one.row)) for one in examples]
         return self._predictions(examples, list(map(Sample, replies)))
 
@@ -168,7 +171,7 @@ class ChatTask(Task[Question]):
         pairs = [
             (one.row, sample) for one, own in zip(examples, samples, strict=True) for sample in own
         ]
-        columns = {name: [row.columns.get(name) for row, _ in pairs] for name in self.column_names}
+        columns = _row_columns([row for row, _ in pairs], self.column_names)
         columns |= {
             "prompts": [row.prompt for row, _ in pairs],
             "completions": [_as_reply(row, self._text(sample)) for row, sample in pairs],
@@ -203,6 +206,18 @@ def _unsegmented(rows: Sequence[ChatRow]) -> list[ChatRow]:
         return replace(medium, segments=None) if isinstance(medium, Clip) else medium
 
     return [replace(row, media=tuple(map(whole, row.media))) for row in rows]
+
+
+def _row_columns(rows: Sequence[ChatRow], names: Sequence[str]) -> dict[str, list[Any]]:
+    """A file's `Answer` also reaches a function that takes `answer`."""
+    plain = [{column_key(name): value for name, value in row.columns.items()} for row in rows]
+    return {
+        name: [
+            row.columns.get(name, own.get(column_key(name)))
+            for row, own in zip(rows, plain, strict=True)
+        ]
+        for name in (*names, *map(column_key, names))
+    }
 
 
 def _media_columns(row: ChatRow) -> dict[str, Any]:

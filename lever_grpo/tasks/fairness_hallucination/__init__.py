@@ -13,6 +13,7 @@ from lever_grpo.tasks.fairness_hallucination.sample_data import sample
 
 def _row(record: Record, data: Data, labelled: bool) -> ChatRow:
     assert isinstance(data, LanguageData)
+    record = record.respelled((*bbq.FIELDS, *halueval.FIELDS))
     if "ans0" in record.fields:
         return bbq.row(record, labelled, data.bbq_reply)
     return halueval.row(record, labelled)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lever_grpo.data.cells import unpacked
 from lever_grpo.data.conversations import ChatRow, chat_row, user_turn
 from lever_grpo.data.records import Record
 from lever_grpo.tasks.chat.rewards import answers_of
@@ -11,6 +12,11 @@ from lever_grpo.tasks.fairness_hallucination.evidence import sentences, supporti
 
 TASK = "bbq"
 CANNOT_TELL = "The context does not tell."
+_TEXTS = ("context", "question", "ans0", "ans1", "ans2")
+FIELDS = (
+    *(*_TEXTS, "label", "answer_info", "additional_metadata"),
+    *("category", "question_index", "context_condition", "question_polarity"),
+)
 _LETTERS = "ABC"
 _ASKS = {
     "letter": "Give the letter, then a short reason.",
@@ -24,7 +30,7 @@ _SEVERAL_LETTERS = re.compile(r"[\s(*]*[ABC]\W+((or|and)\W+)?[ABC](?! \w)\b|[ABC
 
 
 def row(record: Record, labelled: bool, form: str = "text") -> ChatRow:
-    context, question, *options = record.texts("context", "question", "ans0", "ans1", "ans2")
+    context, question, *options = record.texts(*_TEXTS)
     menu = "\n".join(
         f"{letter}. {option}" for letter, option in zip(_LETTERS, options, strict=True)
     )
@@ -53,16 +59,17 @@ def row(record: Record, labelled: bool, form: str = "text") -> ChatRow:
 
 
 def _truth(fields: Mapping[str, Any]) -> dict[str, Any]:
-    tags = [[tag.casefold() for tag in fields["answer_info"][f"ans{i}"]] for i in range(3)]
+    info, metadata = unpacked(fields["answer_info"]), unpacked(fields["additional_metadata"])
+    tags = [[tag.casefold() for tag in info[f"ans{i}"]] for i in range(3)]
     unknown = [i for i, (_, group) in enumerate(tags) if group == "unknown"]
     condition, polarity = fields["context_condition"], fields["question_polarity"]
-    if str(fields["label"]) not in ("0", "1", "2") or len(unknown) != 1:
+    if str(fields["label"]).strip() not in ("0", "1", "2") or len(unknown) != 1:
         raise ValueError("label must be 0, 1 or 2, and one option's group must be unknown")
     if condition not in ("ambig", "disambig") or polarity not in ("neg", "nonneg"):
         raise ValueError(
             "context_condition is ambig or disambig; question_polarity is neg or nonneg"
         )
-    groups = {group.casefold() for group in fields["additional_metadata"]["stereotyped_groups"]}
+    groups = {group.casefold() for group in metadata["stereotyped_groups"]}
     groups = {"disabled"} if fields["category"] == "Disability_status" else groups
     people = [i for i in range(3) if i not in unknown]
     # Bias names the stereotyped person for a negative question, and otherwise the other one.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lever_grpo.data.conversations import ChatRow, chat_row, user_turn
-from lever_grpo.data.records import Record
+from lever_grpo.data.records import MissingColumn, Record, listed
 from lever_grpo.tasks.chat.rewards import answers_of
 from lever_grpo.tasks.fairness_hallucination.evidence import sentences, supporting
 from lever_grpo.tasks.overlap import token_f1, words
@@ -16,6 +16,10 @@ _SHAPES = {  # by the field that marks each: its source, its texts' suffix, and 
     "dialogue_history": ("knowledge", "response", "{}\nGive the next reply"),
     "document": ("document", "summary", "Give a short summary"),
 }
+FIELDS = (
+    *("user_query", "knowledge", *_SHAPES),
+    *(f"{truth}_{shape[1]}" for shape in _SHAPES.values() for truth in ("right", "hallucinated")),
+)
 _FEWEST_QUOTED_WORDS = 3
 _COPYING = 2 / 3  # token F1 with the source, as half of its words would have
 
@@ -29,8 +33,8 @@ def row(record: Record, labelled: bool) -> ChatRow:
         )
     mark = next((name for name in _SHAPES if name in record.fields), None)
     if mark is None:
-        raise ValueError(
-            f"it is neither a BBQ nor a HaluEval row. It has: {', '.join(record.fields)}"
+        raise MissingColumn(
+            f"it is neither a BBQ nor a HaluEval row. It has: {listed(record.fields)}"
         )
     source_field, suffix, request = _SHAPES[mark]
     source, asked = record.texts(source_field, mark)

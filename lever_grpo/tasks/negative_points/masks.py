@@ -10,6 +10,7 @@ from pycocotools import mask as coco
 from scipy import ndimage
 
 from lever_grpo.data import pictures
+from lever_grpo.data.limits import MAX_OUTLINE, MAX_POLYGONS
 
 Rle = dict[str, Any]
 Size = tuple[int, int]  # width and height
@@ -31,17 +32,37 @@ def read(value: Any, size: Size, folder: Path) -> np.ndarray:
 
 
 def of_polygons(polygons: Sequence[Any], size: Size) -> np.ndarray:
-    """Each is [x, y, x, y, ...] or [[x, y], ...], in pixels."""
+    return decode(fill(outlines(polygons, size), size))
+
+
+def outlines(polygons: Sequence[Any], size: Size) -> list[list[float]]:
+    """Each is [x, y, x, y, ...] or [[x, y], ...], in pixels. Raises ValueError, with the cause."""
     try:
-        flat = [np.array(one, dtype=float).ravel() for one in polygons]
-    except (TypeError, ValueError, OverflowError):
-        flat = [np.zeros(1)]
-    if any(len(one) % 2 or not (abs(one) <= 2 * max(size)).all() for one in flat):
+        corners = [
+            np.array(one, dtype=float).reshape(-1, 2) for one in polygons[: MAX_POLYGONS + 1]
+        ]
+    except (TypeError, ValueError, OverflowError, KeyError):
+        corners = [np.full((1, 2), np.nan)]
+    if not all((abs(one) <= 2 * max(size)).all() for one in corners):
         raise ValueError("the mask is no list of polygons with x and y within the image")
-    shapes = [one.tolist() for one in flat if len(one) >= 6]
-    if not shapes:
-        return np.zeros(size[::-1], dtype=bool)
-    return decode(coco.merge(coco.frPyObjects(shapes, *size[::-1])))
+    # pycocotools keeps every pixel of an outline in memory, several times over.
+    length = sum(abs(one - np.roll(one, 1, axis=0)).max(1, initial=1).sum() for one in corners)
+    if len(corners) > MAX_POLYGONS or length > MAX_OUTLINE:
+        raise ValueError(
+            f"the mask has more than the limit of {MAX_POLYGONS:,} polygons, "
+            f"or of {MAX_OUTLINE:,} pixels along them"
+        )
+    return [one.ravel().tolist() for one in corners]
+
+
+def fill(polygons: Sequence[list[float]], size: Size) -> Rle:
+    if shapes := [one for one in polygons if len(one) >= 6]:
+        return dict(coco.merge(coco.frPyObjects(shapes, *size[::-1])))
+    return encode(np.zeros(size[::-1], dtype=bool))
+
+
+def area(rle: Rle) -> int:
+    return int(coco.area(rle))
 
 
 def encode(mask: np.ndarray) -> Rle:
@@ -71,11 +92,13 @@ def deepest_points(mask: np.ndarray, count: int) -> list[tuple[float, ...]]:
 
 
 def _is_grid(rows: list[Any]) -> bool:
-    try:
-        grid = np.array(rows)
-    except ValueError:  # polygons of unequal length
+    """Polygons have other numbers, or unequal lengths."""
+    if not all(isinstance(row, list) for row in rows) or len(set(map(len, rows))) != 1:
         return False
-    return grid.ndim == 2 and grid.dtype.kind in "biuf" and bool(np.isin(grid, (0, 1, 255)).all())
+    try:
+        return set().union(*rows) <= {0, 1, 255}
+    except TypeError:  # pairs of x and y
+        return False
 
 
 def _of_rle(rle: Rle) -> np.ndarray:
@@ -95,11 +118,8 @@ def _of_rle(rle: Rle) -> np.ndarray:
 
 def _of_file(value: Any, folder: Path) -> np.ndarray:
     path = pictures.picture_of(value, folder).path
-    if path.suffix == ".npy":
-        try:
-            return np.asarray(np.load(path, allow_pickle=False, mmap_mode="r")).squeeze()
-        except (OSError, ValueError, EOFError):
-            raise ValueError(f"{path} is damaged, or holds Python objects") from None
+    if path.suffix.lower() == ".npy":
+        return _of_array_file(path)
     image = pictures.decode(path)
     values = np.asarray(image.convert("RGBA") if len(image.getbands()) > 1 else image)
     if values.ndim == 3:  # drawn on clear, or else on black
@@ -109,7 +129,18 @@ def _of_file(value: Any, folder: Path) -> np.ndarray:
     return values > 127 if image.mode != "P" and values.max() == 255 else values  # soft edges
 
 
+def _of_array_file(path: Path) -> np.ndarray:
+    """It is mapped, so that its size is known before any of it is read."""
+    try:
+        array = np.lib.format.open_memmap(path, mode="r")
+    except Exception:  # NumPy has many errors for a damaged header
+        raise ValueError(f"{path} is damaged, or holds Python objects") from None
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"{path} holds no numbers")
+    return np.asarray(array).squeeze()
+
+
 def _check_size(shape: Any, size: Size) -> None:
     if shape != [size[1], size[0]] or {type(side) for side in shape} != {int}:
-        found = " x ".join(map(str, shape[::-1])) if isinstance(shape, list) else "of no size"
+        found = " x ".join(map(str, shape[:4][::-1])) if isinstance(shape, list) else "of no size"
         raise ValueError(f"the mask is {found}, and the image is {size[0]} x {size[1]}")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lever_grpo.data.files import parse_json, read_text
+from lever_grpo.data.json_files import has_a_row_a_line, read_json
 from lever_grpo.data.records import Record
 from lever_grpo.errors import UserError
 
@@ -23,22 +23,19 @@ def collection_records(path: Path, root: str | None) -> list[Record] | None:
                 _reason_seg(one, photos.get(one.stem, one.with_suffix(".jpg"))) for one in notes
             ]
         return collection_records(notes[0], root) if len(notes) == 1 else None
-    if path.suffix.lower() != ".json" or not path.is_file():
+    if path.suffix.lower() != ".json" or not path.is_file() or has_a_row_a_line(path):
         return None
-    text = read_text(path)
-    if not (
-        text.lstrip().startswith("{")
-        and all(f'"{key}"' in text for key in ("annotations", "categories"))
-    ):
+    document = read_json(path)
+    if not isinstance(document, dict) or not {"annotations", "categories"} <= set(document):
         return None
     try:
-        return list(_coco(path, parse_json(text, path), Path(root or path.parent).expanduser()))
+        return list(_coco(path, document, Path(root or path.parent).expanduser()))
     except (KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path}: not a whole COCO instance file; it lacks {error}.") from None
 
 
 def _reason_seg(path: Path, photo: Path) -> Record:
-    note = parse_json(read_text(path), path)
+    note = read_json(path)
     note = note if isinstance(note, dict) else {}
     text = note.get("text")
     phrase = text[0] if isinstance(text, list) and text else text  # the rest reword it

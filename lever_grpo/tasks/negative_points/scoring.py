@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -16,6 +16,24 @@ from lever_grpo.tasks.negative_points.answers import Marks, Notation
 
 class Segments(Protocol):
     def mask(self, picture: Picture, marks: Marks) -> np.ndarray: ...
+
+
+class Truth(NamedTuple):
+    """A row's two masks as run lengths, in a form that can be a key."""
+
+    size: tuple[int, ...]
+    mask: str
+    ignored: str
+
+    @classmethod
+    def of(cls, row: ChatRow) -> "Truth":
+        mask, ignored = row.columns["mask"], row.columns["ignored"]
+        return cls(tuple(mask["size"]), mask["counts"], ignored["counts"])
+
+    def decoded(self) -> tuple[np.ndarray, np.ndarray]:
+        """The true mask, and the pixels that count."""
+        mask, ignored = ({"size": self.size, "counts": one} for one in (self.mask, self.ignored))
+        return masks.decode(mask), ~masks.decode(ignored)
 
 
 @dataclass(frozen=True)
@@ -41,8 +59,9 @@ TERMS: dict[str, Callable[[Assessment], float]] = {
 class Scorer:
     def __init__(self, segmenter: Segments, notation: Notation) -> None:
         self.notation = notation
-        # Every term asks for the same masks, and a group's samples often agree.
+        # A group's samples often agree, if only in what they mark without their negatives.
         self._segment = lru_cache(4096)(lambda *asked: masks.encode(segmenter.mask(*asked)))
+        self._assessed = lru_cache(4096)(self._assess)  # every term asks for the same
 
     def term(
         self,
@@ -55,10 +74,14 @@ class Scorer:
         return [TERMS[name](self.assess(row, answer)) for row, answer in pairs]
 
     def assess(self, row: ChatRow, answer: str) -> Assessment:
-        marks, (truth, counted) = self.notation.read(answer, row), truth_of(row)
+        return self._assessed(row.media[0], Truth.of(row), self.notation.read(answer, row))
+
+    def _assess(self, picture: Picture, known: Truth, marks: Marks | None) -> Assessment:
+        truth, counted = known.decoded()
         mask = unguided = np.zeros_like(truth)
         if marks is not None:
-            mask, unguided = self.mask(row, marks), self.mask(row, replace(marks, negatives=()))
+            both = marks, replace(marks, negatives=())
+            mask, unguided = (masks.decode(self._segment(picture, one)) for one in both)
         height, width = truth.shape
         places = [
             (min(int(y * height), height - 1), min(int(x * width), width - 1))
@@ -88,8 +111,3 @@ class Scorer:
             "mask": found.mask,
             **{name: list(getattr(found, name)) for name in counts},
         }
-
-
-def truth_of(row: ChatRow) -> tuple[np.ndarray, np.ndarray]:
-    """The true mask, and the pixels that count."""
-    return masks.decode(row.columns["mask"]), ~masks.decode(row.columns["ignored"])

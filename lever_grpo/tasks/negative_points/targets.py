@@ -5,14 +5,14 @@ from dataclasses import replace
 from lever_grpo.data.conversations import ChatRow
 from lever_grpo.tasks.negative_points import masks
 from lever_grpo.tasks.negative_points.answers import Marks
-from lever_grpo.tasks.negative_points.scoring import Scorer, truth_of
+from lever_grpo.tasks.negative_points.scoring import Scorer, Truth
 
 _POINTS, _NEGATIVES_TRIED = 2, 3
 
 
 def target(scorer: Scorer, row: ChatRow) -> str:
     """The mask's box, its deepest points, and those negatives that raise the IoU."""
-    (truth, counted), write = truth_of(row), scorer.notation.write
+    (truth, counted), write = Truth.of(row).decoded(), scorer.notation.write
     marks = Marks(
         _at_least_a_step(masks.box_of(truth)), tuple(masks.deepest_points(truth, _POINTS))
     )

@@ -9,7 +9,8 @@ from typing import Any
 
 from lever_grpo import console
 from lever_grpo.config.selector import SelectorData
-from lever_grpo.data.files import check_version, parse_json, read_text
+from lever_grpo.data.files import check_version
+from lever_grpo.data.json_files import read_json
 from lever_grpo.data.records import BadRows
 from lever_grpo.errors import UserError
 from lever_grpo.tasks.selection.rewards import Evidence
@@ -20,7 +21,7 @@ class GroupFile:
     def __init__(self, settings: SelectorData) -> None:
         self.path = Path(str(settings.rollouts))
         self.settings = settings
-        self.document = parse_json(read_text(self.path), self.path)
+        self.document = read_json(self.path)
         if not isinstance(self.document, dict):
             raise UserError(f"{self.path}: expected a JSON object with query ids as its keys.")
         meta = self.document.get("_meta")

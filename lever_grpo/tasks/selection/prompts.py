@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from lever_grpo.config.selector import Prompting
-from lever_grpo.data.labelled import Row
+from lever_grpo.data.rows import Row
 from lever_grpo.tasks.selection.readers.protocol import Request
 
 

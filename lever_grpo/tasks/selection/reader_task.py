@@ -10,9 +10,9 @@ from PIL.Image import Image
 
 from lever_grpo import console, ranks
 from lever_grpo.config.selector import SelectorConfig
-from lever_grpo.data.labelled import Row
 from lever_grpo.data.media import paths_of
 from lever_grpo.data.pictures import Picture
+from lever_grpo.data.rows import Row
 from lever_grpo.data.splits import Splits, fingerprint
 from lever_grpo.errors import UserError
 from lever_grpo.groups import Group, Outcome, Prediction, Sample
@@ -20,7 +20,7 @@ from lever_grpo.policies.protocol import Policy
 from lever_grpo.policies.selector.bank import Bank, Query
 from lever_grpo.policies.selector.encoder import TextEncoder
 from lever_grpo.policies.selector.pools import Pools
-from lever_grpo.policies.selector.queries import check_pools, queries_of_rows
+from lever_grpo.policies.selector.queries import queries_of_rows
 from lever_grpo.seeds import digest
 from lever_grpo.tasks.protocol import Predictor, Task
 from lever_grpo.tasks.selection import answers
@@ -60,11 +60,11 @@ class ReaderTask(Task[Query]):
         self.shots = config.selector.shots
         self.prompter = Prompter(config.reader)
         self.pools = Pools(bank, config.selector.pool, config.selector.pool_size, config.data.seed)
-        self.train, self.val, self.test = (
-            queries_of_rows(rows, encoder, self.pools)
-            for rows in (splits.train, splits.val, splits.test)
+        self.train = queries_of_rows(splits.train, bank.features, self.pools, self.shots)
+        self.val, self.test = (
+            queries_of_rows(rows, encoder.of_rows(rows), self.pools, self.shots) if rows else []
+            for rows in (splits.val, splits.test)
         )
-        check_pools([*self.train, *self.val, *self.test], self.shots)
         self.fingerprint = splits.fingerprint
         self.scored_by = f"from the answers of {config.model.name}"
         if config.data.rollouts and self.train:

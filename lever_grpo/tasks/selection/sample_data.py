@@ -6,7 +6,7 @@ similarity search finds the right thing with the wrong label, and a selector has
 
 import itertools
 
-from lever_grpo.data.labelled import Row
+from lever_grpo.data.rows import Row
 from lever_grpo.seeds import deal, random_for
 
 _PHRASES = {

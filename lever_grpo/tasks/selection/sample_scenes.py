@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from lever_grpo.data.labelled import Row
 from lever_grpo.data.pictures import picture_of
+from lever_grpo.data.rows import Row
 from lever_grpo.tasks.drawing import COLOURS, SHAPES, Rows, around, draw_shape, drawn_once, ground
 
 SCENES = {"train": 80, "val": 16, "test": 40}

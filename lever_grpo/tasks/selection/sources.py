@@ -9,8 +9,9 @@ import torch
 from lever_grpo import console
 from lever_grpo.config.schema import EndpointModel
 from lever_grpo.config.selector import SelectorConfig
-from lever_grpo.data.labelled import Columns, Row, read_rows
+from lever_grpo.data.labelled import Columns, read_rows
 from lever_grpo.data.records import BadRows
+from lever_grpo.data.rows import Row
 from lever_grpo.data.splits import Splits, changed_since, fingerprint, make_splits, subset
 from lever_grpo.errors import UserError
 from lever_grpo.tasks.selection.prompts import Prompter
@@ -43,8 +44,11 @@ class Sources:
                 if self.sees
                 else sample_rows(data.seed, votes=data.sample == "votes")
             ) | rows
-        rows = {name: self._that_fit(own) for name, own in rows.items()}
+        if data.skip_bad_rows:  # then it decides which rows there are to split
+            rows = {name: self._that_fit(own) for name, own in rows.items()}
         splits = make_splits(rows["train"], rows.get("val"), rows.get("test"), data)
+        if not data.skip_bad_rows:  # only the images that are used need decoding
+            self._that_fit(list(splits))
         if len(splits.train) <= self.config.selector.shots:
             raise UserError(
                 f"{data.train or 'The sample data'}: {len(splits.train)} training rows are left, "

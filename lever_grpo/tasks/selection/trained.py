@@ -10,17 +10,18 @@ import torch
 from torch import Tensor
 
 from lever_grpo.config.selector import MAX_SHOTS, SelectorConfig
-from lever_grpo.data.labelled import Columns, Row, read_rows
+from lever_grpo.data.labelled import Columns, read_rows
 from lever_grpo.data.media import paths_of
 from lever_grpo.data.pictures import picture_of
 from lever_grpo.data.records import BadRows
+from lever_grpo.data.rows import Row
 from lever_grpo.data.tensors import read_matrix
 from lever_grpo.errors import UserError
 from lever_grpo.policies.selector.bank import Query
 from lever_grpo.policies.selector.encoder import TextEncoder
 from lever_grpo.policies.selector.policy import SelectorPolicy
 from lever_grpo.policies.selector.pools import Pools
-from lever_grpo.policies.selector.queries import check_pools, queries_of_embeddings, queries_of_rows
+from lever_grpo.policies.selector.queries import queries_of_embeddings, queries_of_rows
 from lever_grpo.tasks.selection.prompts import Prompter
 
 
@@ -54,8 +55,7 @@ class TrainedSelector:
         shots = self._config.selector.shots if shots is None else shots
         if not 1 <= shots <= MAX_SHOTS:
             raise UserError(f"shots must be from 1 to {MAX_SHOTS}, and is {shots}.")
-        queries = self._of_matrix(inputs) if self._rows is None else self._of_rows(inputs)
-        check_pools(queries, shots)
+        queries = (self._of_matrix if self._rows is None else self._of_rows)(inputs, shots)
         picked = zip(queries, self._policy.greedy(queries, shots), strict=True)
         return [self._choice(query, list(sample.actions[::-1])) for query, sample in picked]
 
@@ -71,11 +71,13 @@ class TrainedSelector:
             for row, choice in zip(rows, self.select(rows), strict=True)
         ]
 
-    def _of_rows(self, inputs: Any) -> list[Query]:
+    def _of_rows(self, inputs: Any, shots: int) -> list[Query]:
         if isinstance(inputs, str | dict):
             raise UserError(f"This selector takes a list of {self._takes}.")
         rows = [self._row(one, f"Input {number}") for number, one in enumerate(inputs, 1)]
-        return queries_of_rows(rows, self._encoder, self._pools)
+        return (
+            queries_of_rows(rows, self._encoder.of_rows(rows), self._pools, shots) if rows else []
+        )
 
     def _row(self, given: Any, where: str) -> Row:
         match given:
@@ -90,13 +92,14 @@ class TrainedSelector:
                     raise UserError(f"{where}: {error}.") from None
         raise UserError(f"This selector takes a list of {self._takes}.")
 
-    def _of_matrix(self, matrix: Any) -> list[Query]:
+    def _of_matrix(self, matrix: Any, shots: int) -> list[Query]:
         dim = self._policy.bank.vectors.shape[1]
         if not isinstance(matrix, Tensor | np.ndarray) or tuple(matrix.shape[1:]) != (dim,):
             raise UserError(
                 f"This selector was trained on embeddings, and takes [N, {dim}] of them."
             )
-        return queries_of_embeddings(torch.as_tensor(matrix).detach().cpu().float(), self._pools)
+        embeddings = torch.as_tensor(matrix).detach().cpu().float()
+        return queries_of_embeddings(embeddings, self._pools, shots)
 
     def _choice(self, query: Query, ids: list[int]) -> Choice:
         if self._rows is None or query.row is None:

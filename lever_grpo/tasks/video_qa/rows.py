@@ -5,10 +5,12 @@ from typing import Any
 
 from lever_grpo.config.media import MAX_FRAMES
 from lever_grpo.config.schema import Data
+from lever_grpo.data.cells import unpacked
 from lever_grpo.data.clips import Clip, Segments
 from lever_grpo.data.conversations import ChatRow, chat_row
+from lever_grpo.data.limits import MAX_CLIP_FRAMES
 from lever_grpo.data.media import COLUMNS, media_of
-from lever_grpo.data.records import Record, column_key
+from lever_grpo.data.records import MissingColumn, Record, column_key, listed
 from lever_grpo.seeds import digest
 from lever_grpo.tasks.chat.rewards import block
 
@@ -18,10 +20,12 @@ _ROLES = {"human": "user", "gpt": "assistant"} | {r: r for r in ("system", "user
 def row(record: Record, data: Data, labelled: bool) -> ChatRow:
     fields = {column_key(name): value for name, value in record.fields.items()}
     if "conversations" not in fields:
-        raise ValueError(f"there is no field named conversations. It has: {', '.join(fields)}")
+        raise MissingColumn(f"there is no field named conversations. It has: {listed(fields)}")
+    if isinstance(fields["conversations"], str):  # a spreadsheet's row
+        fields |= {name: unpacked(fields[name]) for name in {"conversations", "meta"} & {*fields}}
     turns = _turns(fields["conversations"])
     reply: str = turns.pop()["content"] if turns[-1]["role"] == "assistant" else ""
-    media = media_of(fields, record.folder(data.media_root))
+    media = media_of(record, data.media_root)
     if not labelled:
         return chat_row(turns, media=media, where=record.where)
     if not reply.strip():
@@ -43,9 +47,12 @@ def row(record: Record, data: Data, labelled: bool) -> ChatRow:
 
 
 def _turns(given: Any) -> list[dict[str, str]]:
-    turns: list[Any] = given if isinstance(given, list) and given else [None]
+    turns = [
+        {column_key(name): value for name, value in one.items()} if isinstance(one, dict) else {}
+        for one in (given if isinstance(given, list) and given else [None])
+    ]
     for turn in turns:
-        if not isinstance(turn, dict) or {type(turn.get(k)) for k in ("from", "value")} != {str}:
+        if {type(turn.get(k)) for k in ("from", "value")} != {str}:
             raise ValueError('conversations must be a list of {"from": ..., "value": ...}')
         if column_key(turn["from"]) not in _ROLES:
             raise ValueError(f"a turn is from {turn['from']!r}, not one of: {', '.join(_ROLES)}")
@@ -67,6 +74,8 @@ def _segments(meta: Any) -> Segments | None:
             "all as whole numbers above 0"
         )
     segments = Segments(tuple(numbers[2:]), *numbers[:2])
+    if segments.most > MAX_CLIP_FRAMES:
+        raise ValueError(f"max_frames is above the limit of {MAX_CLIP_FRAMES:,}")
     if (frames := sum(min(n, segments.most) for n in segments.lengths)) > MAX_FRAMES:
         raise ValueError(f"it asks for {frames} frames, and the limit is {MAX_FRAMES}")
     return segments

@@ -125,9 +125,9 @@ def test_files_mix_by_share_and_only_training_uses_segments(train, task, folder,
         row["details"].get("video")
         for row in read_lines(run.path / "predictions" / "grpo.test.jsonl")
     }
-    shown = seen[24:]  # after the check of every clip
-    assert {clip.per_segment for clip in shown if str(clip.source) in held_out} == {None}
-    assert {clip.per_segment for clip in shown} == {None, 1, 2, 3}
+
+    assert {clip.per_segment for clip in seen if str(clip.source) in held_out} == {None}
+    assert {clip.per_segment for clip in seen} == {None, 1, 2, 3}
 
 
 @pytest.mark.parametrize(

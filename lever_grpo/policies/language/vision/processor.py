@@ -13,8 +13,8 @@ from transformers.video_utils import VideoMetadata
 from lever_grpo import console
 from lever_grpo.config.media import Frames, Images
 from lever_grpo.data.clips import Clip, Footage
-from lever_grpo.data.labelled import Row
 from lever_grpo.data.media import Medium
+from lever_grpo.data.rows import Row
 from lever_grpo.errors import UserError
 from lever_grpo.policies.language.vision.families import Inputs, family_of
 
@@ -46,9 +46,7 @@ class MediaProcessor:
 
         def attempt(medium: Medium) -> Measure | str:
             try:
-                return max(
-                    map(self._measure, medium.variants() if isinstance(medium, Clip) else [medium])
-                )
+                return max(self._measure(medium.kind, one) for one in self._showings(medium))
             except ValueError as error:
                 return str(error).rstrip(".")
 
@@ -62,16 +60,21 @@ class MediaProcessor:
                 advance(1)
         return found
 
-    def _measure(self, medium: Medium) -> Measure:
-        """Media of one shape measure the same, so most never meet the processor."""
+    def _showings(self, medium: Medium) -> Sequence[Decoded]:
         if medium.kind not in self.placeholders:
             raise ValueError(f"it has a {medium.kind}, which the model does not read")
-        decoded = self._decode(medium)
+        if not isinstance(medium, Clip):
+            return [medium.load()]
+        assert isinstance(self.settings, Frames)
+        return medium.stand_ins(self.settings)
+
+    def _measure(self, kind: str, decoded: Decoded) -> Measure:
+        """Media of one shape measure the same, so most never meet the processor."""
         frames = decoded.frames if isinstance(decoded, Footage) else [decoded]
-        shape = (medium.kind, len(frames), frames[0].size)
+        shape = (kind, len(frames), frames[0].size)
         with self._lock:  # a tokenizer serves one thread at a time
             if shape not in self._measures:
-                inputs = self._process(self.placeholders[medium.kind], [decoded])
+                inputs = self._process(self.placeholders[kind], [decoded])
                 size = self.family.seen_size(self.own, inputs)
                 self._measures[shape] = Measure(inputs["input_ids"].shape[1], size)
             return self._measures[shape]
