@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
+from lever_grpo import console
 from lever_grpo.data.limits import MAX_ROW
 from lever_grpo.data.records import BadRows, Record, column_key
 from lever_grpo.data.text_files import open_text
@@ -64,10 +65,18 @@ class _Table:
         if self.delimiter != "\t":
             return False
         widths = Counter(len(cells) for _, cells in self.rows(quoted=False))
+        if len(widths) != 1:
+            return False
         try:
-            return len(widths) == 1 and widths.total() > sum(1 for _ in self.rows(quoted=True))
+            joined = widths.total() - sum(1 for _ in self.rows(quoted=True))
         except UserError:
             return True
+        if joined > 0:
+            console.warn(
+                f"{self.path}: each line is read as a row, and quotation marks as text. "
+                "If they enclose line breaks, save the file with commas instead of tabs."
+            )
+        return joined > 0
 
     def _lines(self) -> Iterator[str]:
         self.file.seek(0)

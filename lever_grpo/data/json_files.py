@@ -79,7 +79,10 @@ def _loads(text: str) -> Any:
     if len(text) < MAX_FIELD:
         try:
             return from_json(text)
-        except ValueError:  # Python's takes a little more, and says better what is wrong
+        except (
+            ValueError,
+            TypeError,
+        ):  # Python's takes a little more, and says better what is wrong
             pass
     return json.loads(text)
 

@@ -3,14 +3,17 @@
 import atexit
 import hashlib
 import io
+import os
 import re
 import shutil
 import tempfile
+import unicodedata
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -69,9 +72,11 @@ def path_of(value: Any, folder: Path) -> Path:
     name = str(value).strip().removeprefix("file://")
     if "://" in name:
         raise ValueError(f"{name[:80]} is an address, and only local files are read")
-    path = folder / Path(name).expanduser()
-    from_windows = folder / name.replace("\\", "/")
-    return (from_windows if "\\" in name and not path.exists() else path).absolute()
+    path = folder / os.path.expanduser(name)  # noqa: PTH111, as Path's raises for ~name.png
+    # Windows has its own slashes, and macOS its own way to spell an accent.
+    slashed = name.replace("\\", "/")
+    others = (folder / unicodedata.normalize(form, slashed) for form in ("NFC", "NFD"))
+    return next(filter(os.path.exists, chain([path, folder / slashed], others)), path).absolute()
 
 
 def file_key(path: Path, whole: bool = True) -> str:

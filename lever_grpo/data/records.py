@@ -1,7 +1,7 @@
 """A row of a user's file, and what happens to one that can't be used."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -32,13 +32,13 @@ class Record:
             raise missing_column(self.fields, given, usual, role)
         return found[0] if found else ""
 
-    def respelled(self, names: Iterable[str]) -> "Record":
-        """With these fields under these very names, however the file writes them."""
-        own = {
-            self.column(name, (), name, False): name for name in names if name not in self.fields
-        }
-        fields = {own.get(name, name) if name else name: v for name, v in self.fields.items()}
-        return Record(self.where, fields, self.class_names, self.file)
+    def respelled(self, names: Collection[str]) -> "Record":
+        """With these fields under these very names: `Right Answer` becomes `right_answer`."""
+        fields = {}
+        for name, value in self.fields.items():
+            plain = "_".join(column_key(name).split())
+            fields[plain if plain in names and plain not in self.fields else name] = value
+        return replace(self, fields=fields)
 
     def texts(self, *names: str) -> list[str]:
         """A number counts, since spreadsheets make one of an answer such as 1994."""

@@ -19,11 +19,13 @@ _NUMBER = r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+|/\d+)
 _HASHED = re.compile(rf"####\s*\$?({_NUMBER})[^\d\n]{{0,20}}$", re.M)
 _BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")
 _STATED = re.compile(rf"(?:####|answer is|answer:|=)[\s*:$]*{_NUMBER}[^\d\n]{{0,20}}$", re.I)
+_CALCULATION = re.compile("<<.*?>>|(<<.*)")  # one that is never closed is passed over, once
 _ENDS_IN_A_BOX = re.compile(_BOXED.pattern + r"[^\d\n]{0,20}[\s$\\\].]*$")
 
 
 def final_number(text: str) -> Fraction | None:
     """The last one after `####` or in a box, and failing that the last one of all."""
+    text = text.replace("\N{MINUS SIGN}", "-")
     found = _HASHED.findall(text) or _BOXED.findall(text) or re.findall(_NUMBER, text)
     try:
         plain = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", found[-1])
@@ -60,7 +62,7 @@ def row(record: Record, data: Data, labelled: bool) -> ChatRow:
     worked = _HASHED.search(answer) or _BOXED.search(answer)
     if final_number(answer) is None or not (worked or re.fullmatch(_NUMBER, answer.strip())):
         raise ValueError("the answer must be a number, or end in #### and a number")
-    solution = re.sub("<<.*?>>", "", answer) if worked else f"#### {answer}"
+    solution = _CALCULATION.sub(r"\1", answer) if worked else f"#### {answer}"
     columns = {**record.fields, "answer": answer}
     task = record.task(data.task_column)
     return chat_row(user_turn(question), solution, columns=columns, task=task, where=record.where)

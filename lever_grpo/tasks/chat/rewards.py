@@ -87,7 +87,8 @@ def whole_texts(completions: Sequence[Any], in_thought: Sequence[bool] | None) -
 
 def block(tag: str, text: str) -> re.Match[str] | None:
     """The first <tag>...</tag>. Its content is group 1."""
-    return re.search(f"<{tag}>(.*?)</{tag}>", text, re.S)
+    start = max(text.find(f"<{tag}>"), 0)  # if that one is never closed, no later one is
+    return re.compile(f"<{tag}>(.*?)</{tag}>", re.S).match(text, start)
 
 
 def answers_of(completions: Sequence[Any], in_thought: Sequence[bool] | None) -> list[str]:

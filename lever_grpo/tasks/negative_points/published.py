@@ -31,7 +31,8 @@ def collection_records(path: Path, root: str | None) -> list[Record] | None:
     try:
         return list(_coco(path, document, Path(root or path.parent).expanduser()))
     except (KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"{path}: not a whole COCO instance file; it lacks {error}.") from None
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else "a value is of a wrong type"
+        raise UserError(f"{path}: not a whole COCO instance file; {cause}.") from None
 
 
 def _reason_seg(path: Path, photo: Path) -> Record:
@@ -56,7 +57,7 @@ def _coco(path: Path, document: dict[str, Any], root: Path) -> Iterator[Record]:
     places = (".", "images", part, f"../{part}", f"../images/{part}")
     folder = next((place for place in places if (root / place / first).is_file()), ".")
     for (image, category), [one, *others] in instances.items():
-        if not others and not one.get("iscrowd"):
+        if not others and one.get("iscrowd") in (None, 0, "0", ""):
             fields = {
                 "image": f"{folder}/{files[image]}",
                 "phrase": names[category],

@@ -49,6 +49,8 @@ class GroupFile:
 
     def _group(self, key: str, entry: Any, bank_size: int, shots: int) -> StoredGroup:
         [query] = _ids([int(key) if key.isdecimal() else key], bank_size, "the key")
+        if key != str(query) and str(query) in self.document:
+            raise ValueError(f"it is a second entry for query {query}")
         if not isinstance(entry, dict) or not {"id_list", "pointer_candidates"} & set(entry):
             raise ValueError("it has neither id_list nor pointer_candidates")
         pool = entry.get("candidate_pool_ids")
@@ -162,8 +164,8 @@ def _ids(values: Any, size: int, name: str) -> list[int]:
 
 
 def _number(value: Any, name: str) -> float:
-    if not isinstance(value, int | float) or not abs(value) < 1e300:
-        raise ValueError(f"{name} must be a finite number, and is {str(value)[:60]}")
+    if not isinstance(value, int | float) or not abs(value) < 3e38:  # in float32
+        raise ValueError(f"{name} must be a finite number, and is {repr(value)[:60]}")
     return float(value)
 
 
