@@ -20,6 +20,8 @@ from pathlib import Path
 
 import numpy as np
 
+sys.path.append(str(Path(__file__).parents[1]))
+
 CHAT = ["experiment=custom", "data.max_val=8", "data.max_test=8"]
 GRPO, SFT = [*CHAT, "sft.max_steps=0"], [*CHAT, "sft.max_steps=10"]
 BANK = ["data.max_val=50", "data.max_test=50", "collect.max_prompts=2000"]
@@ -42,14 +44,23 @@ def rows(count: int) -> Iterator[dict[str, str]]:
         yield {"prompt": prompt, "completion": words[0], "answer": words[0]}
 
 
+def bank_rows(count: int) -> Iterator[dict[str, str]]:
+    """Short ones, in words that the tiny encoder knows."""
+    from tests.support.models import WORDS as KNOWN
+
+    for number, words in enumerate(np.random.default_rng(0).choice(KNOWN, size=(count, 4))):
+        yield {"text": f"{' '.join(words)} {number}", "label": words[0]}
+
+
 def write_rows(path: Path, count: int) -> None:
+    make = bank_rows if path.stem == "bank" else rows
     with path.open("w", newline="") as file:
         if path.suffix == ".csv":
-            writer = csv.DictWriter(file, ["prompt", "completion", "answer"])
+            writer = csv.DictWriter(file, list(next(make(1))))
             writer.writeheader()
-            writer.writerows(rows(count))
+            writer.writerows(make(count))
             return
-        for row in rows(count):
+        for row in make(count):
             turns = [{"role": "user", "content": row["prompt"]}]
             file.write(json.dumps(row | {"prompt": turns}) + "\n")
 
@@ -57,11 +68,10 @@ def write_rows(path: Path, count: int) -> None:
 def tiny_models(out: Path) -> list[str]:
     from transformers import AutoConfig, AutoModel
 
-    sys.path.append(str(Path(__file__).parents[1]))
     from tests.support.models import save_causal, save_encoder
 
     encoder, reader = save_encoder(out / "encoder"), save_causal(out / "reader")
-    wide = AutoConfig.from_pretrained(encoder, hidden_size=384, num_hidden_layers=0)
+    wide = AutoConfig.from_pretrained(encoder, hidden_size=384, num_hidden_layers=1)
     AutoModel.from_config(wide).save_pretrained(encoder)
     return [f"selector.encoder={encoder}", f"model.name={reader}"]
 

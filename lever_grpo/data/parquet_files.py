@@ -34,7 +34,7 @@ def _check_row_groups(path: Path, metadata: Any) -> None:
         rows = max(group.num_rows, 1)
         values = sum(group.column(i).num_values for i in range(group.num_columns))
         if values > rows * MAX_ROW or group.total_byte_size > rows * MAX_PARQUET_ROW:
-            raise UserError(f"{path}, rows {first} to {first + rows - 1}: {_TOO_LARGE}.")
+            raise UserError(f"{path}, from row {first}: {_TOO_LARGE}.")
         first += group.num_rows
 
 

@@ -22,6 +22,8 @@ def read_matrix(path: Path) -> Tensor:
         raise UserError(f"{path}: embeddings must be in one of: {', '.join(SUFFIXES)}.")
     try:
         value = _load(path)
+    except MemoryError:
+        raise UserError(f"{path}: there is not enough memory to read it.") from None
     except Exception:  # each of the three libraries has its own errors for a damaged file
         raise UserError(
             f"{path}: the file is empty, cut off, or holds Python objects, which are never loaded."

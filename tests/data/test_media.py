@@ -203,3 +203,22 @@ def test_a_data_sets_images_stay_bytes_and_its_mixed_fields_stay_as_written(monk
     found = [one.fields for one in read_table("hf:some/rows", "train", (), BadRows(False))]
     assert [one["x"] for one in found] == ["hi", {"a": 1}]
     assert close(picture_of(found[1]["images"][0]["bytes"]).load(), noise(1))
+
+
+def test_a_png_is_not_decoded_to_learn_that_it_is_upright(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    noise(0, (64, 32)).save(tmp_path / "plain.png")
+    noise(0, (64, 32)).save(tmp_path / "turned.png", exif=exif)
+    assert picture_of("plain.png", tmp_path).open().tile  # what is still to be decoded
+    turned = picture_of("turned.png", tmp_path)
+    assert turned.size() == turned.open().size == (32, 64)
+
+
+def test_stand_ins_have_the_shape_and_times_of_each_way_to_show_a_clip(tmp_path):
+    clip = clip_of(write_video(tmp_path / "a.mp4", numbered(12)), tmp_path)
+    clip = replace(clip, segments=Segments((3, 4), 2, 9))
+    shown = [replace(clip, per_segment=count).load(FRAMES) for count in (None, 2, 3, 9)]
+    assert [(len(one.frames), one.seconds) for one in clip.stand_ins(FRAMES)] == [
+        (len(one.frames), one.seconds) for one in shown
+    ]

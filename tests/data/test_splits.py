@@ -3,7 +3,8 @@ import pytest
 from lever_grpo import UserError
 from lever_grpo.config.schema import Data
 from lever_grpo.data.rows import Row
-from lever_grpo.data.splits import make_splits
+from lever_grpo.data.splits import fingerprint, make_splits, subset
+from lever_grpo.seeds import digest
 
 ROWS = [Row(f"text {i}", (str(i // 20),)) for i in range(100)]
 
@@ -46,3 +47,11 @@ def test_copies_of_a_row_never_straddle_a_split():
 def test_too_few_rows():
     with pytest.raises(UserError, match="too few rows"):
         split(ROWS[:2])
+
+
+def test_keys_order_and_fingerprints_are_the_digests_that_stored_runs_hold():
+    rows = [Row(f'É  "{i % 700}"', (str(i),)) for i in range(1500)]
+    assert rows[0].key == digest('é "0"')[:24]
+    ordered = sorted(rows, key=lambda row: (digest(3, row.key), row.input, str(row.content)))
+    assert subset(rows, "train", None, seed=3) == ordered
+    assert fingerprint(rows) == digest([row.content for row in rows])[:16]

@@ -1,6 +1,7 @@
 import itertools
 from collections import Counter
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -142,3 +143,15 @@ def test_the_backbone_freezes_for_grpo_alone(bank):
         "grpo": ["project.weight", "to_text.weight", "to_answer.weight"],
         "pretrain": [],
     }
+
+
+def test_pools_are_built_a_chunk_at_a_time_when_they_are_used():
+    embeddings = torch.randn(30, 12)
+    pools = Pools(bank_of_embeddings(embeddings), "mixed", 8, seed=0)
+    expected = [query.pool.tolist() for query in queries_of_embeddings(embeddings, pools)]
+    pools.chunk = 4
+    with mock.patch.object(pools, "build", wraps=pools.build) as build:
+        queries = queries_of_embeddings(embeddings, pools)
+        assert [queries[i].pool.tolist() for i in (29, 28)] == [expected[29], expected[28]]
+        assert [len(call.args[1]) for call in build.call_args_list] == [2]
+    assert [query.pool.tolist() for query in queries] == expected

@@ -1,8 +1,12 @@
 import json
 
 import pytest
+import torch
 
+from lever_grpo.groups import Sample
+from lever_grpo.recipes.language import build
 from lever_grpo.tasks.custom import exact_match, word_overlap
+from tests.support.commands import composed
 from tests.support.vision import noise, write_image, write_video
 
 
@@ -41,3 +45,16 @@ def test_rows_with_no_image_one_several_or_a_clip(train, qwen_vl, tmp_path):
     run = train(*settings)
     assert int(run.summary["eval"]["grpo"]["reward"]) == (56 + 84) / 4
     assert max(run.curve("logprob_gap")) < 1e-4 < min(run.curve("grad_norm"))
+
+
+def test_a_column_reaches_its_reward_whatever_its_case(chat_model, tmp_path):
+    (tmp_path / "a.csv").write_text("Prompt, Answer \n" + "".join(f"a{n},yes\n" for n in range(4)))
+    (tmp_path / "b.csv").write_text("prompt,ANSWER\n" + "".join(f"b{n},yes\n" for n in range(4)))
+    settings = (
+        f"model.name={chat_model}",
+        f"data.train={tmp_path}",
+        "reward.functions=[exact_match]",
+    )
+    _, task = build(composed("experiment=custom", *settings), torch.device("cpu"))
+    said = [[Sample(task.renderer.target(one.row.prompt, "yes"))] for one in task.train]
+    assert {outcome.reward for [outcome] in task.judge(task.train, said)} == {1}

@@ -49,6 +49,9 @@ class MediaProcessor:
                 return max(self._measure(medium.kind, one) for one in self._showings(medium))
             except ValueError as error:
                 return str(error).rstrip(".")
+            except MemoryError:  # no fault of the row's, so it is never skipped
+                where = next(row.where for row in rows if medium in row.media)
+                raise UserError(f"{where}: there is not enough memory for its media.") from None
 
         media, found = list(dict.fromkeys(one for row in rows for one in row.media)), {}
         with (
