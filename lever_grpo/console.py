@@ -1,7 +1,5 @@
 """Messages and progress bars. They go to standard error, and only the first rank shows them."""
 
-import os
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,16 +7,11 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from lever_grpo.cluster import is_first_rank
+
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 _LOG_INTERVAL = 30.0  # seconds between progress lines, where a bar can't redraw itself
 _open_bars: list[Progress] = []
-
-
-def is_first_rank() -> bool:
-    distributed = sys.modules.get("torch.distributed")  # not imported here: that takes seconds
-    if distributed and distributed.is_initialized():
-        return bool(distributed.get_rank() == 0)
-    return os.environ.get("LOCAL_RANK", "0") == "0"
 
 
 def say(message: str) -> None:

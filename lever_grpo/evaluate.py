@@ -28,7 +28,7 @@ def _evaluate(config: Config, export: Export, folder: RunFolder) -> None:
     policy, task = ranks.on_all(lambda: recipe_for(config).reopen(config, export, device))
     results = Results(task)
     for entry, predictor in task.contenders(export.stage, policy).items():
-        results.test[entry] = predict(predictor, task.test)
+        results.test[entry] = predict(policy, predictor, task.test)
     if ranks.index() == 0:
         folder.clear()
         for entry, predictions in results.test.items():

@@ -95,7 +95,10 @@ def generate_greedily(
         do_sample=False, max_new_tokens=limit, eos_token_id=list(ends) or None, pad_token_id=0
     )
     try:
-        written: Tensor = model.generate(input_ids=ids, attention_mask=mask, **hooks)
+        # Under FSDP it would otherwise wait for the other ranks at every token.
+        written: Tensor = model.generate(
+            input_ids=ids, attention_mask=mask, synced_gpus=False, **hooks
+        )
         return written[:, ids.shape[1] :]
     finally:
         model.generation_config = own

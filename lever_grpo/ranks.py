@@ -1,6 +1,7 @@
 """The processes of one run. Every rank makes the same calls here, in the same order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -41,7 +42,9 @@ def gather(work: Callable[[], Result]) -> list[Result]:
 
 
 def _sent_as(error: Exception) -> type[Exception] | None:
-    return next((kind for kind in (Unscorable, UserError) if isinstance(error, kind)), None)
+    return next(
+        (kind for kind in (Unscorable, UserError, OSError) if isinstance(error, kind)), None
+    )
 
 
 def split(work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]) -> list[Result]:
@@ -62,3 +65,17 @@ def on_first(work: Callable[[], Result]) -> Result:
     """Run on the first rank alone. The others wait, and get its result."""
     results: list[Any] = gather(work if index() == 0 else lambda: None)
     return results[0]
+
+
+@contextmanager
+def in_step() -> Iterator[None]:
+    """Around a pass, where the other ranks can't be told of an error until it is too late.
+
+    A rank ends quietly after a user's mistake, since the first reports it. This one has to crash.
+    """
+    try:
+        yield
+    except (UserError, OSError) as error:
+        if index() == 0:
+            raise
+        raise RuntimeError(f"rank {index()} failed: {error}") from error

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from typing import TypeVar
 
@@ -22,6 +24,22 @@ def derive_seed(*parts: object) -> int:
 
 def random_for(*parts: object) -> np.random.Generator:
     return np.random.default_rng(derive_seed(*parts))
+
+
+@contextmanager
+def seeded_globals(*parts: object) -> Iterator[None]:
+    """For a user's function that draws from Python's, NumPy's or torch's own generator."""
+    import torch
+
+    seed, states = derive_seed(*parts) % 2**32, (random.getstate(), np.random.get_state())
+    with torch.random.fork_rng(devices=[]):
+        for set_seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+            set_seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
 
 
 def deal(items: Sequence[Item], sizes: Mapping[str, int], seed: int) -> dict[str, list[Item]]:

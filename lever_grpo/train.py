@@ -1,22 +1,42 @@
 """train [overrides] [--multirun]: pretrain, then GRPO, evaluating before and after each."""
 
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
+from lever_grpo.cluster import is_first_rank
 from lever_grpo.commands.command_line import main
 from lever_grpo.commands.job import Job
 from lever_grpo.commands.resume import training_config
+from lever_grpo.config.schema import Config
 from lever_grpo.runs.folder import RunFolder
 
 
 def run(job: Job) -> float | None:
-    config, folder = training_config(job), RunFolder(job.folder)
+    folder = RunFolder(job.folder)
+    config = training_config(job)
+    with folder.locked() if is_first_rank() else nullcontext():
+        if is_first_rank() and not (config.resume or job.place or folder.has_results()):
+            folder.check_free(overwrite=False)
+            folder.write_record(config, job.origin)  # now it can be resumed, whenever it is killed
 
-    from lever_grpo.commands.sweep_job import run_in_sweep  # torch loads once the settings hold
+        return _train(config, folder, job)
+
+
+def _train(config: Config, own: RunFolder, job: Job) -> float | None:
+    from lever_grpo import ranks  # torch loads once the settings hold
+    from lever_grpo.commands.sweep_job import run_in_sweep
     from lever_grpo.commands.training import Training
+    from lever_grpo.stages.devices import launch
 
+    device = launch(config.trainer)
+    # Ranks that were started apart have each named a folder after their own clock.
+    config, folder = ranks.on_first(lambda: (config, own))
+    if own.path != folder.path:
+        with suppress(OSError):
+            own.path.rmdir()
     if job.place:
-        return run_in_sweep(config, folder, job)
-    Training(config, folder, job.experiment).run()
+        return run_in_sweep(config, folder, job.origin, device)
+    Training(config, folder, job.origin, device).run()
     return None
 
 

@@ -16,12 +16,14 @@ from lever_grpo.recipes import recipe_for
 from lever_grpo.stages.grpo import GRPOModule
 from lever_grpo.stages.module import StageModule
 from lever_grpo.stages.plan import check_tasks
+from lever_grpo.stages.strategies import Replicas, spread
 from lever_grpo.tasks.protocol import Task
 
 
 @dataclass(frozen=True)
 class Assembly:
     policy: Policy[Any]
+    spread: Replicas
     task: Task[Any]
     stages: list[StageModule]
     doctor: Doctor
@@ -35,4 +37,5 @@ def assemble(config: Config, device: torch.device) -> Assembly:
     pretraining = recipe.pretraining(config, policy, task)
     stages = [] if pretraining is None else [pretraining]
     stages += [] if config.grpo.skipped else [GRPOModule(policy, task, config, estimator)]
-    return Assembly(policy, task, stages, Doctor(Patient(config, policy, task), recipe.CHECKS))
+    doctor = Doctor(Patient(config, policy, task), recipe.CHECKS)
+    return Assembly(policy, spread(policy, config), task, stages, doctor)

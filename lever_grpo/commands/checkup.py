@@ -23,7 +23,7 @@ def check_up(config: Config, folder: RunFolder) -> None:
     began, device = time.monotonic(), launch(config.trainer)
     parts = assemble(config, device)
     task, doctor = parts.task, parts.doctor
-    rehearsal = Rehearsal(config, parts.policy, task, doctor, time.monotonic() - began)
+    rehearsal = Rehearsal(config, parts.spread, task, doctor, time.monotonic() - began)
 
     def record(status: str, **more: Any) -> None:
         """A training run's folder is left as it is."""

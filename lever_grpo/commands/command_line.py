@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from lever_grpo import console
+from lever_grpo import cluster, console
 from lever_grpo.commands.job import OF_THIS_MACHINE, Job
 from lever_grpo.commands.multirun import AS_STORED, Naming, Whereabouts, key_of, with_its_arm
 from lever_grpo.config.files import CONF, register
@@ -51,7 +52,7 @@ def main(
         except (Stopped, *_MISTAKES) as error:
             if HydraConfig.get().mode != RunMode.MULTIRUN:
                 _exit_with(error)
-            if not isinstance(error, Stopped):
+            if not isinstance(error, Stopped) and cluster.is_first_rank():
                 console.warn(f"This job failed: {_explain(error)}")
                 _note_failure(_explain(error))
             raise  # Hydra runs the other jobs first
@@ -60,13 +61,25 @@ def main(
         _quote_paths()
         (naming := Naming.of_command()).register()
         _compose_as_stored()
-        with _ending_a_multirun(after_multirun):
+        with _noticing_sigterm(), _ending_a_multirun(after_multirun):
             start()
     except (Stopped, *_MISTAKES) as error:
         _exit_with(error)
     except (KeyboardInterrupt, Terminated) as stop:
         console.say("Interrupted. The cache and the last checkpoint are kept.")
-        sys.exit(143 if isinstance(stop, Terminated) else 130)
+        sys.exit((143 if isinstance(stop, Terminated) else 130) * cluster.is_first_rank())
+
+
+@contextmanager
+def _noticing_sigterm() -> Iterator[None]:
+    def end(*_: object) -> NoReturn:
+        raise Terminated
+
+    before = signal.signal(signal.SIGTERM, end)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 @contextmanager
@@ -105,7 +118,7 @@ def _quote_paths() -> None:
 
 def _exit_with(error: Exception) -> NoReturn:
     # Every rank has the same error. Lightning would kill the first one if another failed earlier.
-    if not console.is_first_rank():
+    if not cluster.is_first_rank():
         sys.exit(0)
     sys.exit(_STOPPED if isinstance(error, Stopped) else f"Error: {_explain(error)}")
 
@@ -143,6 +156,7 @@ def _job(composed: DictConfig, naming: Naming) -> Job:
         )
         if context.mode == RunMode.MULTIRUN
         else None,
+        launch=naming.launch if context.mode == RunMode.MULTIRUN else cluster.slurm_job(),
     )
 
 

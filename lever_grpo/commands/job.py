@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lever_grpo import cluster
 from lever_grpo.config.keys import is_within
 from lever_grpo.config.parse import parse, refuse_idle
 from lever_grpo.config.schema import Config
 from lever_grpo.errors import UserError
-from lever_grpo.runs.folder import Place
+from lever_grpo.runs.folder import Origin, Place
 
 OF_THIS_MACHINE = ("cache_dir", "overwrite", "trainer")
 
@@ -23,6 +24,11 @@ class Job:
     folder: Path
     experiment: str | None
     place: Place | None
+    launch: str | None  # what a job keeps when it is requeued
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(self.experiment, self.place, self.launch)
 
     def required(self, key: str, example: str) -> str:
         if self.arguments.get(key) is None:
@@ -34,9 +40,10 @@ class Job:
         values = self.values if stored is None else _overlay(stored, self.values, self.typed)
         config = parse(values)
         refuse_idle(config, self.typed)
-        if self.place and config.trainer.strategy != "single":
+        if self.place and (tasks := cluster.launched_tasks()) != config.trainer.ranks:
             raise UserError(
-                "trainer=ddp starts its ranks by repeating the command, so not in --multirun."
+                f"trainer asks for {config.trainer.ranks} ranks, and this job of the --multirun "
+                f"has {tasks}. hydra/launcher=slurm and hydra/launcher=local start one for each."
             )
         return config
 

@@ -2,8 +2,9 @@
 
 import re
 import sys
+import uuid
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -33,6 +34,7 @@ class Naming:
 
     fixed: frozenset[str]  # the keys that are the same for every job
     key: str
+    launch: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
 
     @classmethod
     def of_command(cls) -> "Naming":

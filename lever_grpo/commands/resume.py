@@ -2,9 +2,11 @@
 
 import math
 
+from lever_grpo import cluster, console
 from lever_grpo.commands.job import Job
 from lever_grpo.config.keys import flatten, is_within
 from lever_grpo.config.parse import parse, with_defaults
+from lever_grpo.config.paths import file_stamps
 from lever_grpo.config.schema import Config
 from lever_grpo.errors import UserError
 from lever_grpo.runs.folder import RunFolder, plain
@@ -26,7 +28,28 @@ _FREE = (
 
 def training_config(job: Job) -> Config:
     earlier = job.values.get("resume")
-    return _resumed_config(job, RunFolder(str(earlier))) if earlier else job.config()
+    config = _resumed_config(job, RunFolder(str(earlier))) if earlier else job.config()
+    if _was_requeued(job, folder := RunFolder(job.folder)):
+        return config.model_copy(update={"resume": str(folder.path), "overwrite": False})
+    return config
+
+
+def check_inputs(earlier: RunFolder, config: Config, fingerprint: str) -> None:
+    """Other data is refused. Mending a reward function is a reason to resume, so that warns."""
+    record, now = earlier.record(), file_stamps(plain(config))
+    if record["data_fingerprint"] not in (None, fingerprint):
+        raise UserError(f"Can't resume {earlier.path}: its data has changed since.")
+    for name, stamp in record.get("files", {}).items():
+        if name.endswith(".py") and now.get(name, stamp) != stamp:
+            console.warn(
+                f"{name} has changed, so later steps may not be what they would have been."
+            )
+
+
+def _was_requeued(job: Job, folder: RunFolder) -> bool:
+    """It gets the same command line again, and has to go on from where it was."""
+    may_be = job.launch and (job.place or cluster.was_requeued())
+    return bool(may_be and folder.has_record() and folder.record().get("launch") == job.launch)
 
 
 def _resumed_config(job: Job, earlier: RunFolder) -> Config:

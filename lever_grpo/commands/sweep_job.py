@@ -2,33 +2,36 @@
 
 from typing import Any
 
-from lever_grpo import console
-from lever_grpo.commands.job import Job
+import torch
+
+from lever_grpo import console, ranks
 from lever_grpo.commands.training import Training
 from lever_grpo.config.paths import file_stamps
 from lever_grpo.config.schema import Config
 from lever_grpo.errors import Stopped, UserError
-from lever_grpo.runs.folder import RunFolder, plain
+from lever_grpo.runs.folder import Origin, RunFolder, plain
 from lever_grpo.runs.sharing import deciding
 
 
-def run_in_sweep(config: Config, folder: RunFolder, job: Job) -> float:
+def run_in_sweep(config: Config, folder: RunFolder, origin: Origin, device: torch.device) -> float:
     """Gives its last validation score."""
-    if not config.overwrite and (folder.path / "config.yaml").is_file() and folder.has_results():
-        _check_unchanged(folder, config)
+    if ranks.on_first(lambda: _goes_on(folder, config)):
         config = config.model_copy(update={"resume": str(folder.path)})
-    if config.resume == str(folder.path) and _is_settled(folder, config):
+    if config.resume == str(folder.path) and ranks.on_first(lambda: _is_settled(folder, config)):
         console.say(f"It has {folder.summary()['status']} already. overwrite=true runs it again.")
     else:
-        Training(config, folder, job.experiment, job.place).run()
-    summary = folder.summary()
+        Training(config, folder, origin, device).run()
+    summary = ranks.on_first(folder.summary)
     if summary["status"] == "stopped":
         raise Stopped(summary["findings"][-1]["code"])
     last: dict[str, Any] = [*summary["val"].values()][-1]
     return float(last[config.checkpoint.metric])
 
 
-def _check_unchanged(folder: RunFolder, config: Config) -> None:
+def _goes_on(folder: RunFolder, config: Config) -> bool:
+    """Whether the folder holds this job's own earlier work."""
+    if config.overwrite or not (folder.has_record() and folder.has_results()):
+        return False
     then = deciding(folder.settings()) | folder.record().get("files", {})
     now = deciding(plain(config)) | file_stamps(plain(config))
     for name in then:
@@ -37,6 +40,7 @@ def _check_unchanged(folder: RunFolder, config: Config) -> None:
                 f"{folder.path} holds results from before {name} changed. Choose another "
                 "hydra.sweep.dir, or replace them with overwrite=true."
             )
+    return True
 
 
 def _is_settled(folder: RunFolder, config: Config) -> bool:

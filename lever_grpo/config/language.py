@@ -151,6 +151,8 @@ class LanguageConfig(Config):
             raise ValueError("chat.wrap_text and chat.prerendered exclude each other")
         if not self.trained_parts:
             raise ValueError("tune_mm_llm, tune_mm_mlp and tune_mm_vision are all off")
+        if self.trainer.strategy == "deepspeed" and self.model.dtype == "float16":
+            raise ValueError("trainer=deepspeed takes model.dtype=bfloat16 or float32")
         if self.judge.low >= self.judge.high:
             raise ValueError("judge.low must be below judge.high")
         return self

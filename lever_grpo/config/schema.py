@@ -12,6 +12,7 @@ from pydantic import (
     model_validator,
 )
 
+from lever_grpo.config.devices import Devices
 from lever_grpo.config.doctor import DoctorSettings
 from lever_grpo.config.section import Section, Share
 
@@ -110,19 +111,6 @@ class Server(Section):
 class EndpointModel(Server):
     kind: Literal["endpoint"]
     api: Literal["completions", "chat"]
-
-
-class Devices(Section):
-    accelerator: Literal["auto", "cpu", "gpu", "cuda"]
-    strategy: Literal["single", "ddp"]
-    devices: PositiveInt
-    num_nodes: PositiveInt
-
-    @model_validator(mode="after")
-    def _several_need_ddp(self) -> Self:
-        if self.strategy == "single" and self.devices * self.num_nodes > 1:
-            raise ValueError("several devices or nodes need trainer=ddp")
-        return self
 
 
 class NoLogger(Section):

@@ -1,6 +1,7 @@
 """Reading text as people save it, and writing files whole or not at all."""
 
 import codecs
+import errno
 import json
 import os
 import re
@@ -100,16 +101,29 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         yield draft
         for file in draft.rglob("*") if draft.is_dir() else [draft]:
-            _flush(file)
+            flush(file)
         if draft.is_dir() and path.is_dir():
             path.rename(old)
         draft.replace(path)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise UserError(
+                f"Can't write {path}: {error.strerror}. Nothing was replaced."
+            ) from None
+        raise
     finally:
         remove(draft)
         remove(old)
 
 
-def _flush(path: Path) -> None:
+def remove_drafts(folder: Path) -> None:
+    """Those of `replacing` that a killed process has left."""
+    for suffix in ("partial", "old"):
+        for draft in [*folder.glob(f".*.{'[0-9a-f]' * 8}.{suffix}")]:
+            remove(draft)
+
+
+def flush(path: Path) -> None:
     if path.is_file():
         with path.open("r+b") as file:
             os.fsync(file.fileno())

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -77,11 +78,13 @@ class Doctor:
         policy.begin_stage("grpo")
         if not config.grpo.skipped and not isinstance(config.kl, NoKL):
             policy.take_reference()  # for now, so that a fault in it need not wait for pretraining
-        self._probe = probe = ranks.on_all(
-            lambda: Probe.taken(self.patient, self.patient.task.probes())
-        )
         checks = (*self.own.of_samples, *_OPENING, *self.own.opening)
-        self._run("before training", lambda: chain(*(check(probe) for check in checks)))
+        with policy.placement.gathered():
+            self._probe = probe = ranks.on_all(
+                lambda: Probe.taken(self.patient, self.patient.task.probes())
+            )
+            for check in checks:
+                self._run("before training", partial(check, probe))
         policy.drop_reference()
 
     def examine_stored(self) -> None:
@@ -109,8 +112,14 @@ class Doctor:
 
     def after_step(self, step: Step, is_last: bool) -> None:
         if self.settings.enabled:
+            when = f"{step.title} step {step.number}"
             self._remember(step)
-            self._run(f"{step.title} step {step.number}", lambda: self._of_step(step, is_last))
+            if step.number <= _STEPS_SHOWN and not step.repeats:
+                self._run_on_policy(when, lambda: self._of_first_steps(step))
+            self._run(when, lambda: self._of_step(step))
+            due = step.number % self.settings.probe_every == 0 or step.number == _FIRST_PROBE
+            if step.stage == "grpo" and step.metrics["kl"] is not None and (due or is_last):
+                self._run_on_policy(when, lambda: self._of_reference(step, due))
 
     def after_validation(self, seen: Validation) -> None:
         if self.settings.enabled:
@@ -174,10 +183,8 @@ class Doctor:
             history.add_step(step.groups, self.settings.window)
             history.see_groups(step.groups)
 
-    def _of_step(self, step: Step, is_last: bool) -> Findings:
+    def _of_step(self, step: Step) -> Findings:
         patient = self.patient
-        if step.number <= _STEPS_SHOWN and not step.repeats:
-            yield from self._of_first_steps(step)
         yield from divergence.not_finite(patient, step, self.history.non_finite)
         yield from divergence.runaway(patient, step, self.history.clipped)
         yield from log_probs.logprob_drift(patient, step)
@@ -185,10 +192,10 @@ class Doctor:
         if step.metrics.get("online"):
             window = self._window(self.history.notes, self.history)
             yield from chain(*(check(window) for check in self.online_checks))
-        due = step.number % self.settings.probe_every == 0 or step.number == _FIRST_PROBE
-        if step.stage == "grpo" and step.metrics["kl"] is not None and (due or is_last):
-            yield from log_probs.reference_moved(self._probe)
-            yield from gradients.kl_dominates(patient, step) if due else ()
+
+    def _of_reference(self, step: Step, is_due: bool) -> Findings:
+        yield from log_probs.reference_moved(self._probe)
+        yield from gradients.kl_dominates(self.patient, step) if is_due else ()
 
     def _of_first_steps(self, step: Step) -> Findings:
         examples, own = [one.example for one in step.groups], [one.samples for one in step.groups]
@@ -209,6 +216,11 @@ class Doctor:
                 self._report(replace(finding, when=when), self._stops(finding))
             if self._stops(finding):
                 raise Stopped(finding.code)
+
+    def _run_on_policy(self, when: str, checks: Callable[[], Iterable[Finding]]) -> None:
+        """For checks that sample from it, or take a gradient of their own."""
+        with self.patient.policy.placement.gathered():
+            self._run(when, checks)
 
     def _up_to_a_stop(self, findings: Iterable[Finding]) -> list[Finding]:
         found = []

@@ -85,7 +85,7 @@ def _policy(config: SelectorConfig, bank: Bank, export: Path | None) -> Selector
         policy = SelectorPolicy(bank, config.selector, config.sampling.temperature)
     if export is not None:
         try:
-            policy.load_weights(files.read_weights(export))
+            policy.network.load_state_dict(files.read_weights(export))
         except RuntimeError:
             raise UserError(
                 f"The weights in {export} don't fit: selector.width, selector.layers and the size "

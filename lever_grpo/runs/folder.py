@@ -1,8 +1,10 @@
 """The run folder: what is in it, and the rule that results are never replaced unasked."""
 
+import contextlib
+import os
 import shutil
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +20,7 @@ from lever_grpo.groups import Prediction
 
 FORMAT_VERSION = 1
 _RESULTS = ("metrics.jsonl", "predictions", "checkpoints", "export")
-_CONTENTS = (*_RESULTS, "summary.json", "config.yaml", "report.html")
+_CONTENTS = (*_RESULTS, "report.html", "summary.json", "config.yaml")
 
 
 @dataclass(frozen=True)
@@ -30,12 +32,39 @@ class Place:
     number: int
 
 
+@dataclass(frozen=True)
+class Origin:
+    """How a run was started."""
+
+    experiment: str | None
+    place: Place | None
+    launch: str | None
+
+
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().resolve()
         self.metrics = self.path / "metrics.jsonl"
         self.export = self.path / "export"
         self.report = self.path / "report.html"
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Against a second run in it, where the file system has locks."""
+        with contextlib.ExitStack() as stack:
+            try:
+                import fcntl
+
+                stack.callback(os.close, handle := os.open(self.path, os.O_RDONLY))
+                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(f"Another process is still training in {self.path}.") from None
+            except (ImportError, OSError):
+                pass
+            yield
+
+    def has_record(self) -> bool:
+        return (self.path / "config.yaml").is_file()
 
     def has_results(self) -> bool:
         return any((self.path / name).exists() for name in _RESULTS)
@@ -54,34 +83,40 @@ class RunFolder:
             )
 
     def clear(self) -> None:
+        """The record goes last, so that what a kill leaves is still known for a run."""
         for name in _CONTENTS:
             files.remove(self.path / name)
+
+    def remove_drafts(self) -> None:
+        for name in ("", "checkpoints", "predictions"):
+            files.remove_drafts(self.path / name)
 
     def copy_from(self, other: "RunFolder") -> None:
         """Its results alone: the copy is a run of its own, with its own id."""
         for name in _RESULTS:
             source = other.path / name
             if source.exists():
-                (shutil.copytree if source.is_dir() else shutil.copy)(source, self.path / name)
+                with files.replacing(self.path / name) as draft:
+                    (shutil.copytree if source.is_dir() else shutil.copy)(source, draft)
 
-    def write_record(
-        self, config: Config, fingerprint: str, experiment: str | None, place: Place | None
-    ) -> str:
+    def write_record(self, config: Config, origin: Origin, fingerprint: str | None = None) -> str:
         """Write config.yaml. Returns the run's id, which a resumed run keeps."""
-        exists = (self.path / "config.yaml").exists()
-        run_id: str = self.record()["id"] if exists else uuid.uuid4().hex[:12]
-        record: dict[str, Any] = {
+        kept = self.record() if config.resume and self.has_record() else {}
+        run_id: str = kept.get("id") or uuid.uuid4().hex[:12]
+        record = {
             "id": run_id,
-            "experiment": experiment,
-            "data_fingerprint": fingerprint,
+            "experiment": origin.experiment,
+            "data_fingerprint": fingerprint,  # None until the data has been read
+            "job": origin.place.number if origin.place else kept.get("job"),
+            "launch": origin.launch,
+            "files": file_stamps(plain(config)),
+            "config": plain(config),
         }
-        record["job"] = place.number if place else self.record().get("job") if exists else None
-        record["files"] = file_stamps(plain(config))
-        _write_yaml(self.path / "config.yaml", record | {"config": plain(config)})
+        _write_yaml(self.path / "config.yaml", record)
         return run_id
 
     def record(self) -> dict[str, Any]:
-        if not (self.path / "config.yaml").is_file():
+        if not self.has_record():
             raise UserError(f"{self.path} is not a run folder: it has no config.yaml.")
         return _read_yaml(self.path / "config.yaml")
 
@@ -130,7 +165,8 @@ class RunFolder:
         with files.replacing(self.export) as draft:
             draft.mkdir()
             write(draft)
-            _write_yaml(draft / "lever_grpo.yaml", {**about, "config": plain(config)})
+            settings = plain(config) | {"resume": None, "overwrite": False}  # as if unbroken
+            _write_yaml(draft / "lever_grpo.yaml", {**about, "config": settings})
 
     def checkpoint(self, stage: str) -> Path:
         return self.path / "checkpoints" / f"{stage}.pt"

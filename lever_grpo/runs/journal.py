@@ -7,7 +7,7 @@ from typing import Any
 
 from lever_grpo import ranks
 from lever_grpo.config.schema import Config, Wandb
-from lever_grpo.data.files import write_jsonl
+from lever_grpo.data.files import flush, write_jsonl
 from lever_grpo.groups import Prediction
 from lever_grpo.runs.folder import FORMAT_VERSION, Place, RunFolder, plain
 from lever_grpo.runs.tracking import Tracker
@@ -20,22 +20,18 @@ class Journal:
 
     def __init__(self, folder: RunFolder, config: Config, run_id: str, place: Place | None) -> None:
         self.folder = folder
-        self.writes = ranks.index() == 0
         self.tracker = None
-        if self.writes and isinstance(config.logger, Wandb):
+        if ranks.index() == 0 and isinstance(config.logger, Wandb):
             self.tracker = Tracker(config.logger, plain(config), folder.path, run_id, place)
             for line in [] if config.resume else folder.logged_steps():  # another job's pretraining
                 self.tracker.log({k: line[k] for k in line if k not in _NO_METRICS}, line["step"])
 
     def rewind(self, step: int) -> None:
         """Forget the steps after a checkpoint, since they are about to be made again."""
-        if self.writes:
-            kept = [line for line in self.folder.logged_steps() if line["step"] <= step]
-            write_jsonl(self.folder.metrics, kept)
+        kept = [line for line in self.folder.logged_steps() if line["step"] <= step]
+        write_jsonl(self.folder.metrics, kept)
 
     def log_step(self, stage: str, step: int, metrics: Mapping[str, Any]) -> None:
-        if not self.writes:
-            return
         finite = {
             k: v if v is None or math.isfinite(v) else None for k, v in sorted(metrics.items())
         }
@@ -44,6 +40,9 @@ class Journal:
             file.write(json.dumps(line) + "\n")
         if self.tracker:
             self.tracker.log({"stage": stage, **metrics}, step)
+
+    def flush(self) -> None:
+        flush(self.folder.metrics)
 
     def log_evaluation(
         self, name: str, step: int, metrics: Mapping[str, float], rows: Sequence[Prediction]

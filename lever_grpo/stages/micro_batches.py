@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from lever_grpo.groups import Example, Group, Sample
 
+_Entry = tuple[Group, Sample, int]  # and its row
+
 
 @dataclass(frozen=True)
 class MicroBatch:
@@ -15,19 +17,27 @@ class MicroBatch:
     counts: bool = True  # False: it runs only to keep this rank in step with the others
 
 
-def micro_batches(groups: Sequence[Group], size: int, rank: int, ranks: int) -> list[MicroBatch]:
-    """This rank's passes, of `size` samples at most. Every rank gets the same number of them."""
+def micro_batches(
+    groups: Sequence[Group], size: int, rank: int, ranks: int, mixed: bool = True
+) -> list[MicroBatch]:
+    """This rank's passes, of `size` samples at most. Every rank gets the same number of them.
+
+    Unless `mixed`, each holds samples of one group.
+    """
     row = itertools.count()
     numbered = [[(group, sample, next(row)) for sample in group.samples] for group in groups]
-    shares = [list(itertools.chain(*numbered[r::ranks])) for r in range(ranks)]
+    shares = [_cut(numbered[r::ranks], size, mixed) for r in range(ranks)]
     longest = max(shares, key=len)
-    return [
-        _pack(shares[rank][start : start + size] or longest[:1], counts=start < len(shares[rank]))
-        for start in range(0, len(longest), size)
-    ]
+    fillers = [_pack(one[:1], counts=False) for one in longest[len(shares[rank]) :]]
+    return [_pack(one, counts=True) for one in shares[rank]] + fillers
 
 
-def _pack(entries: list[tuple[Group, Sample, int]], counts: bool) -> MicroBatch:
+def _cut(groups: list[list[_Entry]], size: int, mixed: bool) -> list[list[_Entry]]:
+    runs = [list(itertools.chain(*groups))] if mixed else groups
+    return [run[start : start + size] for run in runs for start in range(0, len(run), size)]
+
+
+def _pack(entries: list[_Entry], counts: bool) -> MicroBatch:
     runs = [list(run) for _, run in itertools.groupby(entries, key=lambda entry: id(entry[0]))]
     return MicroBatch(
         examples=[run[0][0].example for run in runs],

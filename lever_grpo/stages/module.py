@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
-from pytorch_lightning import LightningModule
-from pytorch_lightning.strategies import ParallelStrategy
+from pytorch_lightning import Callback, LightningModule
 from torch import Tensor
 from torch.utils.data import DataLoader
 
@@ -18,6 +17,7 @@ from lever_grpo.groups import Group
 from lever_grpo.policies.protocol import Policy, Scores, Stage
 from lever_grpo.stages.micro_batches import micro_batches
 from lever_grpo.stages.plan import Batch
+from lever_grpo.stages.strategies import Replicas
 
 Metrics = dict[str, float | None]
 # From a micro-batch's scores and rows to its part of the step's loss, and its parts of some sums.
@@ -43,7 +43,7 @@ class StageModule(LightningModule):
         self.config = config
         self.cursor = 0  # batches done
         self.steps_done = 0
-        self._optimizer_state: dict[str, Any] | None = None
+        self._saved: Mapping[str, Any] | None = None
         self._seconds: Counter[str] = Counter()
 
     def prepare(self, saved: Mapping[str, Any] | None) -> None:
@@ -53,26 +53,37 @@ class StageModule(LightningModule):
         if saved is not None:
             self.policy.load_weights(saved["weights"])
             self.cursor, self.steps_done = saved["cursor"], saved["steps_done"]
-            self._optimizer_state = saved["optimizer"]
+            self._saved = saved
 
     @property
     def finished(self) -> bool:
         return self.cursor >= len(self.plan)
 
+    def fit(self, spread: Replicas, callback: Callback) -> None:
+        self.spread = spread
+        spread.fit(self, callback)
+
     def snapshot(self) -> dict[str, Any]:
+        """Every rank has to ask, and the first gets it whole."""
         return {
             "weights": self.policy.weights(),
-            "optimizer": self.trainer.optimizers[0].state_dict(),
+            "optimizer": self.spread.optimizer_state(),
             "cursor": self.cursor,
             "steps_done": self.steps_done,
         }
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         decay = self.config.optimizer.weight_decay
-        optimizer = torch.optim.AdamW(self._trained(), weight_decay=decay, fused=True)
-        if self._optimizer_state is not None:
-            optimizer.load_state_dict(self._optimizer_state)
-        return optimizer
+        return torch.optim.AdamW(self.policy.trainable(), weight_decay=decay, fused=True)
+
+    def configure_model(self) -> None:
+        """Lightning's FSDP insists on this hook. The policy is sharded once, for both stages."""
+
+    def on_train_start(self) -> None:
+        saved, self._saved = self._saved, None
+        if saved is not None:
+            self.policy.load_weights(saved["weights"])  # ZeRO has only now made room in float32
+            self.spread.restore_optimizer(saved["optimizer"])
 
     def train_dataloader(self) -> DataLoader[int]:
         remaining: Any = range(self.cursor, len(self.plan))
@@ -86,17 +97,18 @@ class StageModule(LightningModule):
         """One optimiser step on these groups, which every rank holds in full."""
         sums: dict[str, Any] = {}
         size = self.config.optimizer.micro_batch_size
-        parts = micro_batches(groups, size, ranks.index(), ranks.count())
+        mixed = self.policy.mixes_groups or not self.spread.is_sharded
+        parts = micro_batches(groups, size, ranks.index(), ranks.count(), mixed)
         with self.timed("update"):
             for part in parts:
-                with self._gradient_sync(part is parts[-1]):
+                with ranks.in_step(), self.spread.passing(is_last=part is parts[-1]):
                     scores = self.policy.score(part.examples, part.samples)
                     loss, terms = loss_part(scores, part.rows)
                     # The strategy averages over ranks, and the parts are meant to add up.
                     self.manual_backward(loss * (ranks.count() * part.counts))
                 for name, term in terms.items() if part.counts else ():
                     sums[name] = sums.get(name, 0) + term.detach()
-            grad_norm = self._apply_gradients(lr)
+            grad_norm = self.spread.step(lr)
             totals: Counter[str] = Counter()
             for share in ranks.gather(lambda: {name: float(sums[name]) for name in sums}):
                 totals.update(share)
@@ -120,23 +132,3 @@ class StageModule(LightningModule):
         self._seconds.clear()
         self._step_began = now
         return times
-
-    def _apply_gradients(self, lr: float) -> float:
-        optimizer: Any = self.optimizers()
-        limit = self.config.optimizer.max_grad_norm or torch.inf
-        norm = torch.nn.utils.clip_grad_norm_(self._trained(), limit)
-        for group in optimizer.param_groups:
-            group["lr"] = lr
-        if norm.isfinite():  # one such step would ruin the weights and Adam's moments for good
-            optimizer.step()
-        optimizer.zero_grad()
-        return float(norm)
-
-    def _gradient_sync(self, wanted: bool) -> contextlib.AbstractContextManager[Any]:
-        strategy = self.trainer.strategy
-        if wanted or not isinstance(strategy, ParallelStrategy):
-            return contextlib.nullcontext()
-        return strategy.block_backward_sync()
-
-    def _trained(self) -> list[Tensor]:
-        return [weight for weight in self.policy.parameters() if weight.requires_grad]

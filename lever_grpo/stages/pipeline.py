@@ -19,8 +19,9 @@ from lever_grpo.runs import checkpoints
 from lever_grpo.runs.folder import RunFolder
 from lever_grpo.runs.journal import Journal
 from lever_grpo.runs.results import Results
-from lever_grpo.stages.devices import fit, make_trainer
 from lever_grpo.stages.module import StageModule
+from lever_grpo.stages.signals import HeldSignals
+from lever_grpo.stages.strategies import Replicas
 from lever_grpo.stages.supervisor import Supervisor
 from lever_grpo.stages.validation import Keeper, predict, score
 from lever_grpo.tasks.protocol import Predictor, Task
@@ -30,6 +31,7 @@ from lever_grpo.tasks.protocol import Predictor, Task
 class Pipeline:
     config: Config
     policy: Policy[Any]
+    spread: Replicas
     task: Task[Any]
     doctor: Doctor
     folder: RunFolder
@@ -49,10 +51,11 @@ class Pipeline:
                         module.stage, partial(self.task.evaluate, self.policy), kept
                     )
         except Stopped:
-            ranks.on_first(self._save_untrained)
+            self._save_untrained()
             raise
         last: str = stages[-1].stage if stages else "start"
         about = {"stage": last, "data_fingerprint": self.task.fingerprint}
+        self.spread.release()
         ranks.on_first(lambda: self.folder.write_export(self.policy.export, self.config, about))
 
     def _start(self) -> list[Prediction]:
@@ -73,11 +76,13 @@ class Pipeline:
         """Load the weights that validation prefers into the policy; give their results."""
         report = partial(self._validated, module)
         keeper = Keeper(self.policy, self.task, self.config.checkpoint.metric, val, report)
-        saved = checkpoints.load(self.folder.checkpoint(module.stage))
+        path = self.folder.checkpoint(module.stage)
+        saved = ranks.on_all(lambda: checkpoints.load(path, self.spread.keeps_copies))
         module.prepare(saved)
         if saved is not None:
             keeper.restore(saved["best"])
             self.doctor.restore(saved.get("doctor"))
+        del saved  # a full model's optimiser is large
         about = self.results.stages.setdefault(module.stage, {"title": module.title})
         try:
             if not module.finished:
@@ -94,16 +99,18 @@ class Pipeline:
 
     def _fit(self, module: StageModule, keeper: Keeper) -> None:
         ranks.on_first(lambda: self.folder.forget_predictions(module.stage))
-        self.journal.rewind(self.steps + module.steps_done)
+        ranks.on_first(lambda: self.journal.rewind(self.steps + module.steps_done))
         self.doctor.begin_stage(module.stage, module.steps_done, module.peak_lr)
         checkpoint = self.folder.checkpoint(module.stage)
-        with console.progress(module.title, module.total_steps) as advance:
+        with (
+            console.progress(module.title, module.total_steps) as advance,
+            HeldSignals() as signals,
+        ):
             advance(module.steps_done)
             supervisor = Supervisor(
-                module, keeper, self.doctor, self.journal, checkpoint, self.steps, advance
+                module, keeper, self.doctor, self.journal, checkpoint, self.steps, advance, signals
             )
-            with supervisor.deferring_ctrl_c():
-                fit(make_trainer(self.config.trainer, [supervisor]), module)
+            module.fit(self.spread, supervisor)
 
     def _validated(self, module: StageModule, keeper: Keeper) -> None:
         latest, best = keeper.latest, keeper.best
@@ -116,17 +123,20 @@ class Pipeline:
 
     def _save_untrained(self) -> None:
         """A stop always leaves a checkpoint. A resumed run has no need of this one."""
-        if not any(self.folder.checkpoint(stage).exists() for stage in ("pretrain", "grpo")):
-            checkpoints.save(self.folder.checkpoint("start"), {"weights": self.policy.weights()})
+        path = self.folder.checkpoint
+        if not ranks.on_first(lambda: path("pretrain").exists() or path("grpo").exists()):
+            weights = self.policy.weights()
+            ranks.on_first(lambda: checkpoints.save(path("start"), {"weights": weights}))
 
     def _evaluate(
         self, entry: str, predictor: Predictor[Any], val: list[Prediction] | None = None
     ) -> list[Prediction]:
         title = f"Evaluating {self.results.titles.get(entry, entry)}"
         with console.progress(title, len(self.task.val) + len(self.task.test)) as advance:
-            val = self._predict(entry, "val", lambda: val or predict(predictor, self.task.val))
+            make = partial(predict, self.policy, predictor)
+            val = self._predict(entry, "val", lambda: val or make(self.task.val))
             advance(len(val))
-            test = self._predict(entry, "test", lambda: predict(predictor, self.task.test))
+            test = self._predict(entry, "test", lambda: make(self.task.test))
             advance(len(test), f"val accuracy {100 * self.task.summarise(val)['accuracy']:.1f}")
         self.results.val[entry], self.results.test[entry] = val, test
         self.journal.log_evaluation(f"test/{entry}", self.steps, self.task.summarise(test), test)

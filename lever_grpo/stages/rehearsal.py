@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -12,10 +13,9 @@ from pytorch_lightning import Callback
 from lever_grpo import console, ranks
 from lever_grpo.config.schema import Config
 from lever_grpo.diagnostics.doctor import OF_BATCHES, Doctor
-from lever_grpo.policies.protocol import Policy
-from lever_grpo.stages.devices import fit, make_trainer
 from lever_grpo.stages.grpo import GRPOModule
 from lever_grpo.stages.module import StageModule
+from lever_grpo.stages.strategies import Replicas
 from lever_grpo.stages.supervisor import steps_of
 from lever_grpo.stages.validation import predict, score
 from lever_grpo.tasks.protocol import Task
@@ -28,9 +28,10 @@ class Rehearsal:
     """`seconds` ends up with what each phase of the whole run would take."""
 
     def __init__(
-        self, config: Config, policy: Policy[Any], task: Task[Any], doctor: Doctor, loading: float
+        self, config: Config, spread: Replicas, task: Task[Any], doctor: Doctor, loading: float
     ) -> None:
-        self.config, self.policy, self.task, self.doctor = config, policy, task, doctor
+        self.config, self.task, self.doctor = config, task, doctor
+        self.spread, self.policy = spread, spread.policy
         self.seconds = {"loading": loading}
 
     def run(self, stages: Sequence[StageModule]) -> None:
@@ -56,7 +57,7 @@ class Rehearsal:
 
     def _evaluate(self) -> float:
         examples, began = self.task.val[:_EVALUATED], time.monotonic()
-        predictions = predict(lambda own: self.task.evaluate(self.policy, own), examples)
+        predictions = predict(self.policy, partial(self.task.evaluate, self.policy), examples)
         score(self.task, predictions, self.config.checkpoint.metric)
         self.doctor.see_start(predictions)
         return (time.monotonic() - began) / len(examples)
@@ -86,7 +87,7 @@ class Rehearsal:
             if plan:
                 module.plan, module.cursor = plan, 0
                 console.say(f"Trying a few steps of {module.title}.")
-                fit(make_trainer(self.config.trainer, [watch := _Watch(self.doctor)]), module)
+                module.fit(self.spread, watch := _Watch(self.doctor))
                 self.seconds[module.title] += steps[is_online] * median(
                     watch.times[1:] or watch.times
                 )

@@ -11,7 +11,7 @@ from lever_grpo.algorithm import is_live
 from lever_grpo.config.schema import Config
 from lever_grpo.groups import Example, Group, Outcome, Sample
 from lever_grpo.policies.protocol import Policy
-from lever_grpo.seeds import derive_seed, random_for
+from lever_grpo.seeds import derive_seed, random_for, seeded_globals
 from lever_grpo.stages.plan import Batch, batches
 from lever_grpo.tasks.protocol import Task
 
@@ -88,10 +88,11 @@ class Rollouts:
             seeds = [derive_seed(self.seed, "sample", occasion, slot) for slot in slots]
             with self.timed("sample"):
                 samples = self.policy.sample(mine, self.settings.full_group_size, seeds)
-            with self.timed("reward"):
+            with self.timed("reward"), seeded_globals(seeds):
                 return list(zip(samples, self.task.judge(mine, samples), strict=True))
 
-        played = ranks.split(play, range(len(examples)))
+        with self.policy.placement.gathered():
+            played = ranks.split(play, range(len(examples)))
         return [Group(example, *result) for example, result in zip(examples, played, strict=True)]
 
     def _fetch(self, positions: list[int], online: bool, occasion: object) -> list[Group]:

@@ -11,12 +11,16 @@ from lever_grpo import ranks
 from lever_grpo.errors import Unscorable, UserError
 from lever_grpo.groups import Prediction
 from lever_grpo.policies.protocol import Policy, Weights
+from lever_grpo.seeds import seeded_globals
 from lever_grpo.tasks.protocol import Predictor, Task
 
 
-def predict(predictor: Predictor[Any], examples: Sequence[Any]) -> list[Prediction]:
+def predict(
+    policy: Policy[Any], predictor: Predictor[Any], examples: Sequence[Any]
+) -> list[Prediction]:
     """Each example is evaluated once, on one rank."""
-    predictions = ranks.split(predictor, examples)
+    with policy.placement.gathered(), seeded_globals("evaluation", ranks.index()):
+        predictions = ranks.split(predictor, examples)
     if not any(one.scores for one in predictions):
         raise Unscorable(f"None of the {len(predictions)} held-out examples could be scored.")
     return predictions
@@ -57,7 +61,7 @@ class Keeper:
     def validate(self, step: int) -> None:
         if step == self.latest.step:
             return
-        predictions = predict(partial(self.task.evaluate, self.policy), self.task.val)
+        predictions = predict(self.policy, partial(self.task.evaluate, self.policy), self.task.val)
         self.latest = Candidate(step, self.policy.weights(), predictions)
         self.curve[step] = self.task.summarise(predictions) | self.change(self.latest)
         new, best = (
@@ -72,7 +76,9 @@ class Keeper:
         gaps = (now.weights[k].float() - v.float() for k, v in self.start.weights.items())
         pairs = zip(now.predictions, self.start.predictions, strict=True)
         return {
-            "weights_moved": math.hypot(*(float(gap.norm()) for gap in gaps)),
+            "weights_moved": ranks.on_first(
+                lambda: math.hypot(*(float(gap.norm()) for gap in gaps))
+            ),
             "outputs_changed": fmean(new.actions != old.actions for new, old in pairs),
         }
 

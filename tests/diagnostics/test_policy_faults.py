@@ -81,7 +81,7 @@ def test_an_image_left_out_of_one_pass_alone(stopped, image_task, wrap, blind):
     def score(method, path, *arguments):
         [policy] = policies
         swapped = policy.reference and any(
-            w.data_ptr() == policy.reference[k].data_ptr() for k, w in policy._trained().items()
+            w.data_ptr() == policy.reference[k].data_ptr() for k, w in policy.own_weights().items()
         )
         return during("reference" if swapped else "policy")(method, path, *arguments)
 
@@ -155,7 +155,7 @@ def test_a_reference_taken_before_pretraining(stopped, either, wrap):
 
 def test_a_reference_that_moves(stopped, chat_task, monkeypatch):
     def share(self, weights=None):
-        self.reference = {name: weight.data for name, weight in self._trained().items()}
+        self.reference = {name: weight.data for name, weight in self.own_weights().items()}
 
     monkeypatch.setattr(LanguagePolicy, "take_reference", share)
     assert (

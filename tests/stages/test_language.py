@@ -11,7 +11,7 @@ import lever_grpo
 from lever_grpo.policies.language.plain_path import PlainPath
 from lever_grpo.policies.language.shared_path import SharedPath
 from tests.support import models, planted
-from tests.support.commands import Run, command, finish, read_lines, refusal, start
+from tests.support.commands import Run, command, read_lines, refusal
 from tests.support.language import policy_of, prompts_of
 
 REWARDS = """
@@ -165,14 +165,6 @@ def test_three_steps_a_resume_and_three_more_equal_six(train, task):
     assert half.untimed_steps() == whole.untimed_steps()
     assert half.last_weights().equal(whole.last_weights())
     assert half.summary == whole.summary
-
-
-def test_two_ranks_give_one_ranks_steps(train, task, tmp_path):
-    settings = (*task, "sft.max_steps=2", "grpo.max_steps=2", "grpo.prompts_per_step=3", "kl=none")
-    two = ("trainer=ddp", "trainer.accelerator=cpu", "logger=none", f"hydra.run.dir={tmp_path}")
-    finish(start("train", *settings, *two))
-    for ours, theirs in zip(Run(tmp_path).steps(), train(*settings).steps(), strict=True):
-        assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=2e-3)
 
 
 def test_the_export_loads_without_us_in_a_new_process(trained, chat_model):

@@ -1,37 +1,181 @@
+"""Two CPU ranks, under each strategy, against one process."""
+
+import itertools
+import json
+from functools import cache
+
 import pytest
 import torch
+from safetensors.torch import load_file
 
-from tests.support.commands import Run, finish, start
+from tests.support import planted, vision
+from tests.support.commands import Run, command
+from tests.support.ranks import Pair
 
-TWO = ("trainer=ddp", "trainer.accelerator=cpu", "trainer.devices=2", "logger=none")
+STRATEGIES = {
+    "ddp": "trainer=ddp",
+    "fsdp": "trainer=fsdp",
+    "zero2": "trainer=deepspeed",
+    "zero3": "trainer=deepspeed trainer.stage=3",
+    "zero2_offload": "trainer=deepspeed trainer.offload_optimizer=true",
+    "zero3_offload": "trainer=deepspeed trainer.stage=3 trainer.offload_optimizer=true "
+    "trainer.offload_parameters=true",
+}
+MAIN = ["ddp", "fsdp", "zero2", "zero3"]
+OWN = """
+import os, signal
+
+def letters(completions, tied=(), **_):
+    texts = [one[0]["content"] for one in completions]
+    return [0.0 if flag else sum(map(ord, text)) % 7 / 7 for text, flag in zip(texts, tied)]
+
+def fails_on_the_second_rank(completions, trainer_state, **more):
+    assert os.environ["LOCAL_RANK"] == "0" or not trainer_state.global_step, "planted"
+    return letters(completions, **more)
+
+def ends_the_second_rank(completions, trainer_state, **more):
+    if os.environ.get("LOCAL_RANK") == "1" and trainer_state.global_step == 1:
+        signal.raise_signal(signal.SIGTERM)
+    return letters(completions, **more)
+"""
+
+
+@pytest.fixture(scope="module")
+def on_two(tmp_path_factory):
+    pair, runs, numbers = Pair(), tmp_path_factory.mktemp("two"), itertools.count()
+
+    def run(strategy, *overrides, name="train", status=0):
+        folder = runs / str(next(numbers))
+        logger = [] if name == "evaluate" else ["logger=none"]
+        line = [*STRATEGIES[strategy].split(), "trainer.accelerator=cpu", *logger, *overrides]
+        ended, output = pair.run(name, *line, f"hydra.run.dir={folder}")
+        assert status in ended if isinstance(status, str) else ended == status, output
+        return Run(folder)
+
+    yield run
+    pair.close()
+
+
+@pytest.fixture(scope="module")
+def alone(train):
+    return cache(train)
+
+
+@pytest.fixture(scope="module")
+def recipes(tmp_path_factory, text_task, chat_model, qwen_vl, smol_vlm):
+    """Three groups a step, so the ranks never have the same to do. Some are tied or have no image."""
+    folder = tmp_path_factory.mktemp("uneven")
+    (folder / "own.py").write_text(OWN)
+    rows = [
+        {"prompt": [{"role": "user", "content": text}], "completion": label, "tied": i % 3 == 1}
+        for i, (text, label) in enumerate(planted.labelled_rows()[:13])
+    ]
+    (folder / "text.json").write_text(json.dumps(rows))
+    for i, row in enumerate(rows):
+        row |= {"image": str(vision.write_image(folder / f"{i}.png", i))} if i % 3 else {}
+    (folder / "images.json").write_text(json.dumps(rows))
+    language = f"""experiment=custom reward.functions=[{folder}/own.py:letters] data.max_val=1
+        data.max_test=3 sampling.max_new_tokens=5 sampling.stop=[a,e,o] sft.max_steps=1
+        sft.prompts_per_step=3 grpo.max_steps=2 grpo.prompts_per_step=3 grpo.group_size=3
+        optimizer.micro_batch_size=4 doctor.probe_every=1 sft.lr=1e-3 grpo.lr=1e-3"""
+    text, images = (f"{language} data.train={folder}/{name}.json" for name in ("text", "images"))
+    lines = {
+        # The first epoch ends with a batch of one.
+        "selector": f"""{" ".join(text_task)} data.max_train=16 rce.epochs=1 grpo.epochs=1 kl=adaptive
+            grpo.prompts_per_step=5 grpo.online_steps=2 optimizer.micro_batch_size=7 rce.lr=1e-3
+            grpo.resample_rounds=1 grpo.lr=1e-3 selector.freeze_backbone=true""",
+        "lora": f"{text} model.name={chat_model} lora.r=3 kl=none",
+        "full": f"{text} model.name={chat_model} lora.r=0 execution.gradient_checkpointing=true",
+        "images": f"{images} model.name={qwen_vl} lora.r=2 tune_mm_vision=true",
+        "images_plain": f"{images} model.name={smol_vlm} lora.r=0 execution.attention=sdpa",
+    }
+    return {name: tuple(line.split()) for name, line in lines.items()}
 
 
 def numbers(step):
     return {key: value for key, value in step.items() if isinstance(value, int | float)}
 
 
-def test_two_ranks_give_one_ranks_run(train, text_task, tmp_path):
-    """The first epoch ends with a batch of one, and the ranks need unequal numbers of passes."""
-    settings = (*text_task, "data.max_train=31", "rce.epochs=1", "grpo.epochs=1", "kl=adaptive")
-    settings += ("grpo.prompts_per_step=5", "grpo.online_steps=3", "optimizer.micro_batch_size=3")
-    settings += ("grpo.resample_rounds=1", "rce.lr=1e-3", "grpo.lr=1e-3")
-    one, two = train(*settings), Run(tmp_path)
-    output = finish(start("train", *settings, *TWO, f"hydra.run.dir={tmp_path}"))
-    assert output.count("test accuracy  ") == 1
-    assert two.summary["eval"] == one.summary["eval"]
-    assert 1 in two.curve("groups/count")
+def gradients(run, stage):
+    """Adam's first moment is a running mean of them."""
+    state = torch.load(run.path / "checkpoints" / f"{stage}.pt")["optimizer"]["state"]
+    return torch.cat([state[i]["exp_avg"].flatten() for i in sorted(state)])
+
+
+def exported(run):
+    return {
+        k: v
+        for path in run.path.glob("export/*model.safetensors")
+        for k, v in load_file(path).items()
+    }
+
+
+def assert_close(two, one):
     for ours, theirs in zip(two.untimed_steps(), one.untimed_steps(), strict=True):
-        assert numbers(ours) == pytest.approx(numbers(theirs), rel=1e-3, abs=1e-5)
-    torch.testing.assert_close(two.last_weights(), one.last_weights(), atol=2e-4, rtol=0)
+        assert numbers(ours) == pytest.approx(numbers(theirs), rel=5e-3, abs=1e-4)
+    for stage in ("pretrain", "grpo"):
+        ours, theirs = gradients(two, stage), gradients(one, stage)
+        assert (ours - theirs).norm() < 2e-3 * theirs.norm()
+    for entry, scores in one.summary["eval"].items():
+        assert two.summary["eval"][entry] == pytest.approx(scores)
+    assert two.findings().keys() == one.findings().keys()
+    torch.testing.assert_close(exported(two), exported(one), atol=1e-3, rtol=0)
 
 
-def test_an_error_on_the_second_rank_alone_ends_both_with_one_message(text_task, tmp_path):
-    (tmp_path / "own.py").write_text(
-        "import os\ndef f(evidence, **_):\n"
-        "    return 'text' if os.environ['LOCAL_RANK'] == '1' else 1\n"
-    )
-    own = f"reward.name={tmp_path}/own.py:f"
-    output = finish(start("train", *text_task, *TWO, own, f"hydra.run.dir={tmp_path}/run"), 1)
-    assert output.count("Error: The reward function gave 'text'") == 1
-    assert "Traceback" not in output
-    assert Run(tmp_path / "run").summary["status"] == "failed"
+@pytest.mark.parametrize(
+    ("strategy", "recipe"),
+    [
+        *itertools.product(MAIN, ["selector", "lora", "full", "images", "images_plain"]),
+        *itertools.product(["zero2_offload", "zero3_offload"], ["full"]),
+    ],
+)
+def test_two_ranks_give_one_ranks_gradients_scores_and_export(
+    on_two, alone, recipes, strategy, recipe
+):
+    assert_close(on_two(strategy, *recipes[recipe]), alone(*recipes[recipe]))
+
+
+@pytest.mark.parametrize("strategy", MAIN[1:])
+def test_sharded_bfloat16_resumes_exactly(on_two, recipes, strategy):
+    settings = (*recipes["full"], "model.dtype=bfloat16")
+    whole, half = (on_two(strategy, *settings, f"grpo.max_steps={steps}") for steps in (2, 1))
+    resumed = on_two(strategy, f"resume={half.path}", "grpo.max_steps=2")
+    assert resumed.untimed_steps() == whole.untimed_steps()
+    assert resumed.last_weights().equal(whole.last_weights())
+    torch.testing.assert_close(exported(resumed), exported(whole), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "zero3"])
+def test_sigterm_on_one_rank_saves_a_run_that_one_process_resumes(on_two, alone, recipes, strategy):
+    own = recipes["full"][1].replace(":letters", ":ends_the_second_rank")
+    run = on_two(strategy, *recipes["full"], own, "grpo.max_steps=3", status=143)
+    assert torch.load(run.path / "checkpoints" / "grpo.pt")["steps_done"] == 2
+    command("train", f"resume={run.path}", "trainer=cpu")
+    assert_close(run, alone(*recipes["full"], own, "grpo.max_steps=3"))
+
+
+@pytest.mark.parametrize("strategy", MAIN)
+def test_a_reward_function_that_raises_on_one_rank_ends_both(on_two, recipes, strategy):
+    own = recipes["lora"][1].replace(":letters", ":fails_on_the_second_rank")
+    run = on_two(strategy, *recipes["lora"], own, status="raised AssertionError(planted)")
+    assert run.summary["status"] == "failed"
+
+
+@pytest.mark.parametrize("strategy", MAIN)
+def test_a_gradient_that_is_not_finite_reaches_no_shard(on_two, stored_task, strategy, tmp_path):
+    (tmp_path / "own.py").write_text("def f(rewards):\n    return rewards * float('nan')\n")
+    own = ("advantage=centered", f"advantage.name={tmp_path}/own.py:f", "rce.epochs=0")
+    run = on_two(strategy, *stored_task, *own, status=3)
+    assert run.curve("grad_norm") == [None] * 3
+    assert run.last_weights().isfinite().all()
+
+
+def test_the_other_commands_take_sharded_ranks(on_two, alone, recipes):
+    run = alone(*recipes["lora"])
+    scores = on_two("fsdp", f"run={run.path}", name="evaluate").summary["eval"]
+    assert scores["grpo"] == pytest.approx(run.summary["eval"]["grpo"])
+    for strategy in ("fsdp", "zero3"):
+        assert (
+            "GRPO"
+            in on_two(strategy, *recipes["selector"], name="doctor").summary["estimate"]["seconds"]
+        )

@@ -64,7 +64,7 @@ def kl_dominates(patient: Patient, step: Step) -> Findings:
     if scores.kl is None or not scores.log_probs.requires_grad:
         return
     advantages = torch.cat([own for _, own in live]).to(scores.log_probs)[:, None]
-    weights = [weight for weight in patient.policy.parameters() if weight.requires_grad]
+    weights = patient.policy.trainable()
     of_reward, of_kl = (
         _norm(_gradients(term[scores.mask].mean(), weights))
         for term in (advantages * scores.log_probs, beta * scores.kl)

@@ -41,7 +41,9 @@ class WeightWatch:
             )
 
     def _sample(self) -> Tensor:
-        flat = [one.detach().flatten() for one in self.policy.parameters() if one.requires_grad]
+        flat = (self.policy.placement.read(one).flatten() for one in self.policy.trainable())
         # An odd stride, so as not to follow one column.
-        thin = [one[:: len(one) // _VALUES_PER_TENSOR | 1].float() for one in flat]
+        thin = [
+            one[:: len(one) // _VALUES_PER_TENSOR | 1].to(torch.float32, copy=True) for one in flat
+        ]
         return torch.cat(thin).cpu() if thin else torch.zeros(0)

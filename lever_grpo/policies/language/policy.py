@@ -1,7 +1,7 @@
 """A language or vision-language model as a policy. Its actions are tokens."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from lever_grpo.algorithm import token_kl
 from lever_grpo.config.language import LanguageConfig
 from lever_grpo.groups import Example, Sample
 from lever_grpo.policies.language.chooser import Chooser
-from lever_grpo.policies.language.head import Head
+from lever_grpo.policies.language.head import Head, TokenScores
 from lever_grpo.policies.language.paths import batches_for, choose_path
 from lever_grpo.policies.language.renderer import Rendered, Renderer
 from lever_grpo.policies.language.vision.families import part_of
@@ -44,7 +45,6 @@ class LanguagePolicy(Policy[Prompt]):
         self.max_actions = config.sampling.max_new_tokens
         self.compute = compute
         self.rounding = self.rounding if compute == torch.float32 else _HALF_PRECISION_ROUNDING
-        self.reference: Weights | None = None
         core = model.get_base_model() if hasattr(model, "get_base_model") else model
         self.head = head = Head(
             core, config.sampling.temperature, trains_entropy=config.grpo.entropy_coef > 0
@@ -52,6 +52,7 @@ class LanguagePolicy(Policy[Prompt]):
         with self._precision():
             exact = compute == torch.float32
             self.path = choose_path(core, head, renderer, config.execution.attention, exact)
+        self.mixes_groups = self.path.batches_media or not renderer.processor
 
     def sample(
         self, examples: Sequence[Prompt], count: int, seeds: Sequence[int]
@@ -68,18 +69,19 @@ class LanguagePolicy(Policy[Prompt]):
         completions = [[sample.actions for sample in own] for own in samples]
         lengths = torch.tensor([len(one) for own in completions for one in own])
         mask = (torch.arange(int(lengths.max())) < lengths[:, None]).to(self.model.device)
-        reference = None
-        if self.reference is not None:
-            with torch.no_grad(), self._weights_of(self.reference), self._precision():
-                reference = self.path.score(examples, completions).log_probs
-        with self._precision():
-            log_probs, entropy = self.path.score(examples, completions)
+
+        def one_pass() -> TokenScores:
+            with self._precision(), self._reaching_every_part():
+                return self.path.score(examples, completions)
+
+        (log_probs, entropy), other = self.both_passes(one_pass)
 
         def by_row(values: Tensor) -> Tensor:
             return values.new_zeros(mask.shape).masked_scatter(mask, values)
 
-        if reference is None:
+        if other is None:
             return Scores(by_row(log_probs), mask, by_row(entropy), None)
+        reference = other.log_probs
         kl = token_kl(log_probs, reference)
         return Scores(by_row(log_probs), mask, by_row(entropy), by_row(kl), by_row(reference))
 
@@ -104,49 +106,40 @@ class LanguagePolicy(Policy[Prompt]):
         return torch.autocast(self.model.device.type, self.compute, enabled=lowered)
 
     @contextmanager
-    def _weights_of(self, other: Weights) -> Iterator[None]:
-        """The reference is this model with other trained weights: the base is never copied."""
-        trained = self._trained()
-        own = {name: weight.data for name, weight in trained.items()}
-        try:
-            for name, weight in trained.items():
-                weight.data = other[name]
-            yield
-        finally:
-            for name, weight in trained.items():
-                weight.data = own[name]
+    def _reaching_every_part(self) -> Iterator[None]:
+        """Sharded, ranks have to reduce the same gradients in one order, with images or without.
 
-    def _trained(self) -> dict[str, Tensor]:
+        So the vision parts add a zero to the embeddings. It is made first, and so is the last thing
+        that the backward pass reaches.
+        """
+        wanted = self.placement.is_sharded and self.renderer.processor and torch.is_grad_enabled()
+        weights = self.own_weights() if wanted else {}
+        zero = sum(one.flatten()[:0].sum() for k, one in weights.items() if part_of(k) != "llm")
+        embeddings = self.model.get_input_embeddings()
+        with embeddings.register_forward_hook(lambda *call: call[2] + zero if wanted else None):
+            yield
+
+    def own_weights(self) -> Weights:
         return {name: one for name, one in self.model.named_parameters() if one.requires_grad}
+
+    def blocks(self) -> list[nn.Module]:
+        return [
+            module
+            for name, module in self.model.named_modules()
+            if isinstance(module, GradientCheckpointingLayer) and part_of(name) == "llm"
+        ]
 
     def begin_stage(self, stage: Stage) -> None:
         """Both train the same weights. SFT samples nothing, so it has no temperature."""
         self.head.temperature = self.settings.temperature if stage == "grpo" else 1.0
 
-    def weights(self) -> Weights:
-        return _on_cpu(self._trained())
-
-    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
-        for name, weight in self._trained().items():
-            weight.data.copy_(weights[name])
-
-    def take_reference(self, weights: Mapping[str, Tensor] | None = None) -> None:
-        source = weights or self._trained()
-        self.reference = {k: v.detach().to(self.model.device, copy=True) for k, v in source.items()}
-
-    def drop_reference(self) -> None:
-        self.reference = None
-
     def trained_parts(self, examples: Sequence[Prompt]) -> dict[str, list[Tensor]]:
         found = defaultdict(list)
-        for name, weight in self._trained().items():
+        for name, weight in self.own_weights().items():
             part = part_of(name) if self.renderer.processor else "llm"
             if part == "llm" or any(one.media for one in examples):
                 found[_PARTS[part]].append(weight)
-        return dict(found) if self._trained() else {_PARTS["llm"]: []}
-
-    def reference_weights(self) -> Weights | None:
-        return None if self.reference is None else _on_cpu(self.reference)
+        return dict(found) if self.own_weights() else {_PARTS["llm"]: []}
 
     def export(self, folder: Path) -> None:
         is_adapter = hasattr(self.model, "peft_config")
@@ -157,7 +150,3 @@ class LanguagePolicy(Policy[Prompt]):
         processor = self.renderer.processor
         (processor.own if processor else self.renderer.tokenizer).save_pretrained(folder)
         (folder / "README.md").unlink(missing_ok=True)  # peft's blank model card
-
-
-def _on_cpu(weights: Mapping[str, Tensor]) -> Weights:
-    return {name: value.detach().to("cpu", copy=True) for name, value in weights.items()}

@@ -1,7 +1,6 @@
 """The selector as a policy. Its actions are ids in the bank, the most useful first."""
 
-import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +35,6 @@ class SelectorPolicy(Policy[Query]):
         self.network = PointerNetwork(
             bank.features, settings.width, settings.layers, bool(codes.any())
         )
-        self.reference: PointerNetwork | None = None
         self.register_buffer("vectors", bank.vectors.contiguous(), persistent=False)
         self.register_buffer("answer_codes", codes, persistent=False)
         self.register_buffer("answer_ids", bank.answer_ids, persistent=False)
@@ -66,24 +64,23 @@ class SelectorPolicy(Policy[Query]):
         picks = (ids[..., None] == pools[:, None, None]).byte().argmax(-1)
         rows = mask[..., 0]  # [queries, samples]: those that are not padding
 
-        def distribution(network: PointerNetwork) -> Tensor:  # [rows, picks, candidates]
-            logits = self._search(network, features, pools).logits(picks[..., :-1])
+        def distribution() -> Tensor:  # [rows, picks, candidates]
+            logits = self._search(features, pools).logits(picks[..., :-1])
             return (logits.where(mask[..., None], 0)[rows] / self.temperature).log_softmax(-1)
 
         def chosen(log_probs: Tensor) -> Tensor:
             return log_probs.gather(-1, picks[rows][..., None])[..., 0]
 
-        own = distribution(self.network)
-        if self.reference is None:
+        own, other = self.both_passes(distribution)
+        if other is None:
             return Scores(chosen(own), mask[rows], entropy(own), None)
-        other = distribution(self.reference)
         return Scores(chosen(own), mask[rows], entropy(own), exact_kl(own, other), chosen(other))
 
     @torch.no_grad()
     def _pick(self, examples: Sequence[Query], noise: Tensor) -> list[list[Sample]]:
         """The best pick, again and again, after adding noise: [queries, samples, picks, pool]."""
         features, pools = self._collate(examples)
-        search, noise = self._search(self.network, features, pools), noise.to(features)
+        search, noise = self._search(features, pools), noise.to(features)
         picks = pools.new_zeros(len(examples), noise.shape[1], 0)
         log_probs = []
         for turn in noise.unbind(2):
@@ -102,31 +99,17 @@ class SelectorPolicy(Policy[Query]):
         pools = pad_sequence([query.pool for query in examples], batch_first=True, padding_value=-1)
         return features.to(self.vectors.device), pools.to(self.vectors.device)
 
-    def _search(self, network: PointerNetwork, features: Tensor, pools: Tensor) -> Search:
+    def _search(self, features: Tensor, pools: Tensor) -> Search:
         parts = [self.vectors[pools], self.answer_codes[self.answer_ids[pools]]]
-        search: Search = network(features, torch.stack(parts, dim=2), pools >= 0)
+        search: Search = self.network(features, torch.stack(parts, dim=2), pools >= 0)
         return search
 
     def begin_stage(self, stage: Stage) -> None:
         for projection in self.network.backbone():
             projection.requires_grad_(not (stage == "grpo" and self.settings.freeze_backbone))
 
-    def weights(self) -> Weights:
-        return _copy_of(self.network)
-
-    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
-        self.network.load_state_dict(weights)
-
-    def take_reference(self, weights: Mapping[str, Tensor] | None = None) -> None:
-        self.reference = copy.deepcopy(self.network).requires_grad_(False)
-        if weights is not None:
-            self.reference.load_state_dict(weights)
-
-    def drop_reference(self) -> None:
-        self.reference = None
-
-    def reference_weights(self) -> Weights | None:
-        return None if self.reference is None else _copy_of(self.reference)
+    def own_weights(self) -> Weights:
+        return dict([*self.network.named_buffers(), *self.network.named_parameters()])
 
     def export(self, folder: Path) -> None:
         export.write(folder, self.weights(), self.bank)
@@ -140,7 +123,3 @@ def _pad_samples(samples: Sequence[Sequence[Sample]]) -> Tensor:
         for j, sample in enumerate(group):
             ids[i, j, : len(sample.actions)] = sample.actions
     return torch.from_numpy(ids)
-
-
-def _copy_of(network: PointerNetwork) -> Weights:
-    return {name: value.detach().cpu().clone() for name, value in network.state_dict().items()}

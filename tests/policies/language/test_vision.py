@@ -95,7 +95,7 @@ def test_other_media_change_the_samplers_the_policys_and_the_references_log_prob
     def passes(prompt):
         [[sample]], fixed = policy.sample([prompt], 1, seeds=[0]), [[Sample((70, 71))]]
         own = policy.score([prompt], fixed).log_probs
-        with policy._weights_of(reference):
+        with policy.placement.swapped([(w, reference[k]) for k, w in policy.own_weights().items()]):
             return torch.tensor(sample.log_probs[:1]), own, policy.score([prompt], fixed).log_probs
 
     for column, pair in {"image": ("a", "b"), "video": ("clip", "other")}.items():

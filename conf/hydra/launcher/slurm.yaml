@@ -1,0 +1,11 @@
+# Each job of a --multirun as a SLURM job, with one task and one GPU for each rank.
+defaults:
+  - submitit_slurm
+
+nodes: ${trainer.num_nodes}
+tasks_per_node: ${trainer.devices}
+gpus_per_node: ${trainer.devices}
+cpus_per_task: 4
+timeout_min: 1440
+signal_delay_s: 300 # the warning of the time limit; a step and a checkpoint have to fit into it
+max_num_timeout: 30 # how often a job that runs out of time is requeued

@@ -1,0 +1,42 @@
+"""What the environment says of the job that this process is a part of. It needs no torch."""
+
+import os
+import sys
+
+# Lightning's own launcher comes first, since it may run inside any of the others.
+_RANKS = ("LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "SUBMITIT_LOCAL_GLOBALID")
+
+
+def is_first_rank() -> bool:
+    distributed = sys.modules.get("torch.distributed")  # not imported here: that takes seconds
+    if distributed and distributed.is_initialized():
+        return bool(distributed.get_rank() == 0)
+    return all(os.environ.get(name, "0") == "0" for name in _RANKS)
+
+
+def srun_tasks() -> int:
+    """1 in a batch script itself, however many tasks the job has asked for."""
+    return int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
+
+
+def launched_tasks() -> int:
+    """The processes that Hydra's launcher has started for this job."""
+    if os.environ.get("SUBMITIT_EXECUTOR") == "local":
+        return int(os.environ["SUBMITIT_LOCAL_NTASKS"])
+    return srun_tasks() if "SUBMITIT_EXECUTOR" in os.environ else 1
+
+
+def name_local_ranks() -> None:
+    """Lightning does not know submitit's local executor, but joins ranks that are named so."""
+    if os.environ.get("SUBMITIT_EXECUTOR") == "local":
+        os.environ["LOCAL_RANK"] = os.environ["SUBMITIT_LOCAL_LOCALID"]
+        port = 20_000 + int(os.environ["SUBMITIT_LOCAL_JOB_ID"]) % 10_000
+        os.environ.setdefault("MASTER_PORT", str(port))
+
+
+def slurm_job() -> str | None:
+    return os.environ.get("SLURM_JOB_ID")
+
+
+def was_requeued() -> bool:
+    return os.environ.get("SLURM_RESTART_COUNT", "0") != "0"

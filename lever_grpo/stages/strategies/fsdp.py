@@ -1,0 +1,118 @@
+"""FSDP2: weights, gradients, the reference and Adam's moments are divided among the ranks."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from pytorch_lightning.strategies import ModelParallelStrategy
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from lever_grpo import ranks
+from lever_grpo.config.schema import Config
+from lever_grpo.policies.placement import Result, Swap
+from lever_grpo.policies.protocol import Policy
+from lever_grpo.stages.strategies.sharded import MOMENTS, Sharded
+
+
+class Fsdp(Sharded):
+    def __init__(self, policy: Policy[Any], config: Config) -> None:
+        super().__init__(policy, config)
+        # A fully trained model is float32, and is gathered in the precision that it computes in.
+        is_full = {weight.dtype for weight in policy.parameters()} == {torch.float32}
+        precision = MixedPrecisionPolicy(
+            policy.compute if is_full else None, torch.float32, cast_forward_inputs=False
+        )
+        mesh = init_device_mesh(self.device.type, (ranks.count(),))
+        self.units: list[Any] = [*policy.blocks(), policy]  # the last holds what is in no block
+        for unit in self.units:
+            fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
+        self._shards = policy.own_weights()
+
+    def run(self, work: Callable[[], Result]) -> Result:
+        result: Result = self.policy(work)
+        return result
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        self._gather()
+        try:
+            with self._unhooked(self.units):
+                yield
+        finally:
+            self._free()
+
+    def read(self, weight: Tensor) -> Tensor:
+        return (weight.full_tensor() if isinstance(weight, DTensor) else weight).detach()
+
+    def write(self, weight: Tensor, value: Tensor | None) -> None:
+        _local(weight).copy_(_local(self._shaped_like(weight, value)))
+
+    @contextmanager
+    def swapped(self, pairs: Swap) -> Iterator[None]:
+        self._exchange([other for _, other in pairs])
+        try:
+            yield
+        finally:
+            self._exchange([other for _, other in pairs])
+
+    def optimizer_state(self) -> dict[str, Any]:
+        state = super().optimizer_state()
+        whole = {
+            index: own | {name: self._kept(self.read(own[name])) for name in MOMENTS}
+            for index, own in sorted(state["state"].items())
+        }
+        return state | {"state": whole}
+
+    def restore_optimizer(self, saved: Mapping[str, Any]) -> None:
+        weights = self.policy.trainable()
+        steps = ranks.on_first(lambda: {i: own["step"] for i, own in saved["state"].items()})
+        state = {
+            i: {"step": step}
+            | {name: self._shaped_like(weights[i], saved["state"][i][name]) for name in MOMENTS}
+            for i, step in steps.items()
+        }
+        super().restore_optimizer({"state": state})
+
+    def release(self) -> None:
+        self._replace_weights(
+            lambda weight: self.read(weight).to("cpu" if self.keeps_copies else "meta")
+        )
+
+    def _lightning_settings(self) -> dict[str, Any]:
+        return {"strategy": ModelParallelStrategy(ranks.count(), tensor_parallel_size=1)}
+
+    def _after_fit(self) -> None:
+        """The shards stay where they are."""
+
+    def _shaped_like(self, weight: Tensor, value: Tensor | None) -> Tensor:
+        whole = self._from_first(value, weight.shape, weight.dtype)
+        if not isinstance(weight, DTensor):
+            return whole
+        return distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None)
+
+    def _exchange(self, stand_ins: list[Tensor]) -> None:
+        """In place, since FSDP holds on to each shard's storage."""
+        self._free()
+        for weight, other in zip(self._shards.values(), stand_ins, strict=True):
+            ours, theirs = _local(weight), _local(other)
+            held = ours.clone()
+            ours.copy_(theirs)
+            theirs.copy_(held)
+        if self.is_gathered:
+            self._gather()
+
+    def _gather(self) -> None:
+        for unit in self.units:
+            unit.unshard()
+
+    def _free(self) -> None:
+        for unit in self.units:
+            unit.reshard()
+
+
+def _local(weight: Tensor) -> Tensor:
+    return (weight.to_local() if isinstance(weight, DTensor) else weight).detach()
