@@ -5,8 +5,9 @@ import torch
 
 from lever_grpo.policies.language.shared_path import SharedPath
 from tests.support import vision
-from tests.support.commands import Run, command, read_lines
+from tests.support.commands import Run, command, finish, read_lines, start
 from tests.support.language import disturbed, gradient, policy_of
+from tests.support.ranks import STRATEGIES
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 GPU = "trainer=gpu"
@@ -56,3 +57,15 @@ def test_the_selector_learns(train, text_task):
 def test_the_doctor_estimates_gpu_memory(chat_task, tmp_path):
     command("doctor", *chat_task, GPU, f"hydra.run.dir={tmp_path}")
     assert Run(tmp_path).summary["estimate"]["gigabytes"]["GPU memory"] > 0
+
+
+@pytest.mark.parametrize("lora", ["lora.r=8", "lora.r=0"])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_each_strategy_learns_in_bfloat16_and_resumes(chat_task, strategy, lora, tmp_path):
+    """On every GPU that there is."""
+    devices = (*STRATEGIES[strategy].split(), f"trainer.devices={torch.cuda.device_count()}")
+    settings = (*chat_task, *devices, lora, "sft.max_steps=1", "logger=none")
+    finish(start("train", *settings, "grpo.max_steps=5", f"hydra.run.dir={tmp_path}"))
+    finish(start("train", f"resume={tmp_path}", "grpo.max_steps=40"))
+    rewards = Run(tmp_path).curve("reward/mean")
+    assert sum(rewards[-5:]) / 5 > sum(rewards[:5]) / 5 + 0.2

@@ -166,8 +166,9 @@ class Doctor:
     def restore(self, saved: Mapping[str, Any] | None) -> None:
         if saved is None:  # older checkpoints have none
             return
-        both = [*(Finding(**one) for one in saved["findings"]), *self.findings]
-        self.findings = list({one.key: one for one in reversed(both)}.values())[::-1]
+        earlier = [Finding(**one) for one in saved["findings"]]
+        keys = {one.key for one in earlier}
+        self.findings = earlier + [one for one in self.findings if one.key not in keys]
         self.boundaries, self.history = saved["boundaries"], History.restored(saved["history"])
 
     def _remember(self, step: Step) -> None:

@@ -10,17 +10,8 @@ from safetensors.torch import load_file
 
 from tests.support import planted, vision
 from tests.support.commands import Run, command
-from tests.support.ranks import Pair
+from tests.support.ranks import STRATEGIES, Pair
 
-STRATEGIES = {
-    "ddp": "trainer=ddp",
-    "fsdp": "trainer=fsdp",
-    "zero2": "trainer=deepspeed",
-    "zero3": "trainer=deepspeed trainer.stage=3",
-    "zero2_offload": "trainer=deepspeed trainer.offload_optimizer=true",
-    "zero3_offload": "trainer=deepspeed trainer.stage=3 trainer.offload_optimizer=true "
-    "trainer.offload_parameters=true",
-}
 MAIN = ["ddp", "fsdp", "zero2", "zero3"]
 OWN = """
 import os, signal
@@ -63,7 +54,7 @@ def alone(train):
 
 @pytest.fixture(scope="module")
 def recipes(tmp_path_factory, text_task, chat_model, qwen_vl, smol_vlm):
-    """Three groups a step, so the ranks never have the same to do. Some are tied or have no image."""
+    """Three groups a step, so the ranks never have the same to do. Some are tied, or all text."""
     folder = tmp_path_factory.mktemp("uneven")
     (folder / "own.py").write_text(OWN)
     rows = [
@@ -81,9 +72,9 @@ def recipes(tmp_path_factory, text_task, chat_model, qwen_vl, smol_vlm):
     text, images = (f"{language} data.train={folder}/{name}.json" for name in ("text", "images"))
     lines = {
         # The first epoch ends with a batch of one.
-        "selector": f"""{" ".join(text_task)} data.max_train=16 rce.epochs=1 grpo.epochs=1 kl=adaptive
-            grpo.prompts_per_step=5 grpo.online_steps=2 optimizer.micro_batch_size=7 rce.lr=1e-3
-            grpo.resample_rounds=1 grpo.lr=1e-3 selector.freeze_backbone=true""",
+        "selector": f"""{" ".join(text_task)} data.max_train=16 rce.epochs=1 grpo.epochs=1
+            kl=adaptive grpo.prompts_per_step=5 grpo.online_steps=2 optimizer.micro_batch_size=7
+            rce.lr=1e-3 grpo.resample_rounds=1 grpo.lr=1e-3 selector.freeze_backbone=true""",
         "lora": f"{text} model.name={chat_model} lora.r=3 kl=none",
         "full": f"{text} model.name={chat_model} lora.r=0 execution.gradient_checkpointing=true",
         "images": f"{images} model.name={qwen_vl} lora.r=2 tune_mm_vision=true",

@@ -12,6 +12,15 @@ from multiprocessing.connection import wait
 
 from tests.support.commands import command
 
+STRATEGIES = {
+    "ddp": "trainer=ddp",
+    "fsdp": "trainer=fsdp",
+    "zero2": "trainer=deepspeed",
+    "zero3": "trainer=deepspeed trainer.stage=3",
+    "zero2_offload": "trainer=deepspeed trainer.offload_optimizer=true",
+    "zero3_offload": "trainer=deepspeed trainer.stage=3 trainer.offload_optimizer=true "
+    "trainer.offload_parameters=true",
+}
 _PATIENCE = 60  # seconds, after which it counts as a hang
 
 

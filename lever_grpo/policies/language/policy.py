@@ -1,8 +1,8 @@
 """A language or vision-language model as a policy. Its actions are tokens."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -105,19 +105,20 @@ class LanguagePolicy(Policy[Prompt]):
         lowered = self.model.dtype != self.compute
         return torch.autocast(self.model.device.type, self.compute, enabled=lowered)
 
-    @contextmanager
-    def _reaching_every_part(self) -> Iterator[None]:
+    def _reaching_every_part(self) -> AbstractContextManager[Any]:
         """Sharded, ranks have to reduce the same gradients in one order, with images or without.
 
-        So the vision parts add a zero to the embeddings. It is made first, and so is the last thing
-        that the backward pass reaches.
+        So a zero that depends on the vision parts is added to the embeddings. It is made first, and
+        so is the last thing that the backward pass reaches, after the whole of every block.
         """
-        wanted = self.placement.is_sharded and self.renderer.processor and torch.is_grad_enabled()
-        weights = self.own_weights() if wanted else {}
-        zero = sum(one.flatten()[:0].sum() for k, one in weights.items() if part_of(k) != "llm")
-        embeddings = self.model.get_input_embeddings()
-        with embeddings.register_forward_hook(lambda *call: call[2] + zero if wanted else None):
-            yield
+        if not (self.placement.is_sharded and torch.is_grad_enabled()):
+            return nullcontext()
+        zero = torch.zeros((), device=self.model.device, requires_grad=True)
+        for name, weight in self.own_weights().items():
+            if self.renderer.processor and part_of(name) != "llm":
+                zero = zero + weight.flatten()[:0].sum()
+        embeddings: nn.Module = self.model.get_input_embeddings()
+        return embeddings.register_forward_hook(lambda _, __, embedded: embedded + zero)
 
     def own_weights(self) -> Weights:
         return {name: one for name, one in self.model.named_parameters() if one.requires_grad}
@@ -143,6 +144,9 @@ class LanguagePolicy(Policy[Prompt]):
 
     def export(self, folder: Path) -> None:
         is_adapter = hasattr(self.model, "peft_config")
+        for settings in self.model.peft_config.values() if is_adapter else ():
+            if isinstance(settings.target_modules, set):  # whose order differs between processes
+                settings.target_modules = sorted(settings.target_modules)
         # Otherwise peft asks the Hub whether the vocabulary has changed.
         self.model.save_pretrained(
             folder, **({"save_embedding_layers": False} if is_adapter else {})

@@ -12,6 +12,7 @@ from lever_grpo import ranks
 from lever_grpo.stages.strategies.replicas import Replicas
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 class Sharded(Replicas):
@@ -40,16 +41,16 @@ class Sharded(Replicas):
     @contextmanager
     def _unhooked(self, modules: Iterable[nn.Module]) -> Iterator[None]:
         """The hooks would gather and free the weights at every pass."""
-        held = [(one, one._forward_pre_hooks, one._forward_hooks) for one in modules]
-        for module, *_ in held:
-            module._forward_pre_hooks, module._forward_hooks = OrderedDict(), OrderedDict()
+        held = [(one, kind, getattr(one, kind)) for one in modules for kind in _HOOKS]
+        for module, kind, _ in held:
+            setattr(module, kind, OrderedDict())
         self.is_gathered = True
         try:
             yield
         finally:
             self.is_gathered = False
-            for module, before, after in held:
-                module._forward_pre_hooks, module._forward_hooks = before, after
+            for module, kind, hooks in held:
+                setattr(module, kind, hooks)
 
     def _replace_weights(self, make: Callable[[nn.Parameter], Tensor]) -> None:
         """By plain parameters. Tied ones stay tied."""

@@ -1,0 +1,72 @@
+"""Jobs that a scheduler starts, stops and starts again."""
+
+import pytest
+from hydra import compose, initialize_config_dir
+from lightning_fabric.plugins.environments import LightningEnvironment, SLURMEnvironment
+
+from lever_grpo.config.files import CONF, register
+from lever_grpo.stages.devices import environment
+from tests.support.commands import Run, command, composed, finish, refusal, start
+
+# At step 3, once, each task gets what SLURM sends to a job that it pre-empts.
+PREEMPTED = """
+import itertools, os, pathlib, signal
+calls = itertools.count()
+
+def f(rewards):
+    mark = pathlib.Path(__file__ + os.environ.get("SUBMITIT_LOCAL_GLOBALID", ""))
+    if next(calls) == 40 and not mark.exists():
+        mark.touch()
+        signal.raise_signal(signal.SIGTERM)
+        signal.raise_signal(signal.SIGUSR2)
+    return rewards - rewards.mean()
+"""
+
+
+def test_submitit_starts_the_ranks_and_a_preempted_job_goes_on(train, stored_task, tmp_path):
+    (tmp_path / "own.py").write_text(PREEMPTED)
+    settings = (*stored_task, "advantage=centered", f"advantage.name={tmp_path}/own.py:f")
+    settings += ("rce.epochs=1", "grpo.epochs=1", "logger=none", "overwrite=true")
+    job = ("hydra/launcher=local", "trainer=ddp", "trainer.accelerator=cpu")
+    finish(start("train", "--multirun", *settings, *job, f"hydra.sweep.dir={tmp_path}/sweep"))
+    run, whole = Run(tmp_path / "sweep" / "0"), train(*settings)
+    [log] = [path.read_text() for path in tmp_path.glob("sweep/.submitit/*/*_0_log.out")]
+    assert log.count("Requeued job") == 1
+    assert run.summary["status"] == "finished"
+    assert run.curve("grad_norm") == pytest.approx(whole.curve("grad_norm"), rel=1e-4)
+    assert f"resume: {run.path}" in (run.path / "config.yaml").read_text()
+    assert (tmp_path / "sweep" / "comparison.md").exists()
+
+
+def test_the_slurm_launcher_asks_for_a_task_and_a_gpu_for_each_rank():
+    line = ["hydra/launcher=slurm", "trainer=fsdp", "trainer.devices=8", "trainer.num_nodes=3"]
+    register()
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        asked = compose("config", line, return_hydra_config=True).hydra.launcher
+    assert (asked.nodes, asked.tasks_per_node, asked.gpus_per_node) == (3, 8, 8)
+
+
+def test_a_multirun_needs_a_launcher_that_starts_its_ranks(stored_task, tmp_path):
+    line = ("--multirun", *stored_task, "trainer=ddp", f"hydra.sweep.dir={tmp_path}")
+    assert "hydra/launcher=slurm" in refusal("train", *line)
+
+
+def test_a_requeued_batch_script_resumes_its_own_run_and_no_other(
+    train, stored_task, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    steps = train(*stored_task, folder=tmp_path).steps()
+    line = ("train", *stored_task, "logger=none", f"hydra.run.dir={tmp_path}")
+    assert "holds an earlier run's results" in refusal(*line)
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    command(*line, "overwrite=true")
+    assert Run(tmp_path).steps() == steps  # with their times
+    monkeypatch.setenv("SLURM_JOB_ID", "8")
+    assert "holds an earlier run's results" in refusal(*line)
+
+
+@pytest.mark.parametrize(("tasks", "kind"), [("1", LightningEnvironment), ("2", SLURMEnvironment)])
+def test_a_job_of_one_task_starts_its_own_ranks(monkeypatch, tasks, kind):
+    for name in ("SLURM_NTASKS", "SLURM_NTASKS_PER_NODE", "SLURM_STEP_NUM_TASKS"):
+        monkeypatch.setenv(name, tasks)
+    assert type(environment(composed("trainer=ddp").trainer)) is kind
