@@ -3,15 +3,17 @@
 import os
 import sys
 
-# Lightning's own launcher comes first, since it may run inside any of the others.
-_RANKS = ("LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "SUBMITIT_LOCAL_GLOBALID")
+_RANKS = ("LOCAL_RANK", "NODE_RANK", "GROUP_RANK")  # as Lightning and torchrun name them
+_TASKS = ("SLURM_PROCID", "SUBMITIT_LOCAL_GLOBALID")
 
 
-def is_first_rank() -> bool:
+def is_first_rank(ranks: int = 1) -> bool:
+    """A scheduler's tasks are ranks only if the run has several. Else each is a run of its own."""
     distributed = sys.modules.get("torch.distributed")  # not imported here: that takes seconds
     if distributed and distributed.is_initialized():
         return bool(distributed.get_rank() == 0)
-    return all(os.environ.get(name, "0") == "0" for name in _RANKS)
+    names = (*_RANKS, *_TASKS) if ranks > 1 else _RANKS
+    return all(os.environ.get(name, "0") == "0" for name in names)
 
 
 def srun_tasks() -> int:

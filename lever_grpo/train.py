@@ -14,8 +14,9 @@ from lever_grpo.runs.folder import RunFolder
 def run(job: Job) -> float | None:
     folder = RunFolder(job.folder)
     config = training_config(job)
-    with folder.locked() if is_first_rank() else nullcontext():
-        if is_first_rank() and not (config.resume or job.place or folder.has_results()):
+    is_first = is_first_rank(config.trainer.ranks)
+    with folder.locked() if is_first else nullcontext():
+        if is_first and not (config.resume or job.place or folder.has_results()):
             folder.check_free(overwrite=False)
             folder.write_record(config, job.origin)  # now it can be resumed, whenever it is killed
 

@@ -255,6 +255,8 @@ class Config(Section):
     def idle_settings(self) -> dict[str, str]:
         """The keys and sections that can have no effect beside the other settings, and why."""
         idle = {"lr.floor": "lr=constant does not decay"} if self.lr.name == "constant" else {}
+        if self.trainer.strategy == "single":
+            idle["trainer.timeout_minutes"] = "one process waits for no other"
         if not self.doctor.enabled:
             own = [f"doctor.{key}" for key in DoctorSettings.model_fields if key != "enabled"]
             idle |= dict.fromkeys(own, "doctor.enabled=false")

@@ -22,7 +22,7 @@ class Placement:
         return work()
 
     def gathered(self) -> AbstractContextManager[None]:
-        """Inside it the policy is an ordinary one, which each rank may run as often as it likes."""
+        """Inside it the weights are whole and plain, and `run` is no longer a collective call."""
         return nullcontext()
 
     def read(self, weight: Tensor) -> Tensor:

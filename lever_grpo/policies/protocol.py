@@ -1,7 +1,8 @@
 """What the training stages need from a policy, whatever its actions are."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, Literal, TypeVar
@@ -93,6 +94,16 @@ class Policy(nn.Module, ABC, Generic[E]):
 
     def reference_weights(self) -> Weights | None:
         return None if self.reference is None else self._copied(self.reference)
+
+    @contextmanager
+    def on_its_own(self) -> Iterator[None]:
+        """Whole and with no reference, so that each rank may run it as often as it likes."""
+        reference, self.reference = self.reference, None
+        try:
+            with self.placement.gathered():
+                yield
+        finally:
+            self.reference = reference
 
     def both_passes(self, work: Callable[[], Result]) -> tuple[Result, Result | None]:
         """The policy's result and the reference's, which is this network with other weights."""

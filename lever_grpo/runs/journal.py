@@ -2,10 +2,10 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from lever_grpo import ranks
+from lever_grpo import console, ranks
 from lever_grpo.config.schema import Config, Wandb
 from lever_grpo.data.files import flush, write_jsonl
 from lever_grpo.groups import Prediction
@@ -16,11 +16,11 @@ _NO_METRICS = ("format_version", "step")
 
 
 class Journal:
-    """Only the first rank writes. `step` counts optimiser steps across both stages, from 1."""
+    """The first rank's. `step` counts optimiser steps across both stages, from 1."""
 
     def __init__(self, folder: RunFolder, config: Config, run_id: str, place: Place | None) -> None:
         self.folder = folder
-        self.tracker = None
+        self.tracker: Tracker | None = None
         if ranks.index() == 0 and isinstance(config.logger, Wandb):
             self.tracker = Tracker(config.logger, plain(config), folder.path, run_id, place)
             for line in [] if config.resume else folder.logged_steps():  # another job's pretraining
@@ -38,8 +38,7 @@ class Journal:
         line = {"format_version": FORMAT_VERSION, "stage": stage, "step": step, **finite}
         with self.folder.metrics.open("a") as file:
             file.write(json.dumps(line) + "\n")
-        if self.tracker:
-            self.tracker.log({"stage": stage, **metrics}, step)
+        self._track(Tracker.log, {"stage": stage, **metrics}, step)
 
     def flush(self) -> None:
         flush(self.folder.metrics)
@@ -47,10 +46,19 @@ class Journal:
     def log_evaluation(
         self, name: str, step: int, metrics: Mapping[str, float], rows: Sequence[Prediction]
     ) -> None:
-        if self.tracker:
-            self.tracker.log({f"{name}/{key}": value for key, value in metrics.items()}, step)
-            self.tracker.log_examples(f"{name}/samples", rows, step)
+        self._track(Tracker.log, {f"{name}/{key}": value for key, value in metrics.items()}, step)
+        self._track(Tracker.log_examples, f"{name}/samples", rows, step)
 
     def close(self, summary: Mapping[str, Any]) -> None:
-        if self.tracker:
-            self.tracker.finish(summary)
+        self._track(Tracker.finish, summary)
+
+    def _track(self, method: Callable[..., None], *arguments: Any) -> None:
+        """W&B's own process may die. SLURM's SIGTERM reaches it too, before the run has saved."""
+        if self.tracker is None:
+            return
+        try:
+            method(self.tracker, *arguments)
+        except Exception as error:  # it has many kinds for a lost connection
+            console.warn(f"W&B has failed, and the run goes on without it: {error!r}")
+            self.tracker.abandon()
+            self.tracker = None

@@ -1,5 +1,6 @@
 """One W&B run for both stages, through Lightning's logger. It never waits for a login."""
 
+import contextlib
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -79,6 +80,13 @@ class Tracker:
         if findings:
             self.logger.log_table("doctor/findings", columns=columns, data=findings)
         self.run.finish(exit_code=int(summary["status"] != "finished"))
+
+    def abandon(self) -> None:
+        """So that the sweep's next job starts a new process."""
+        import wandb
+
+        with contextlib.suppress(Exception):
+            wandb.teardown(exit_code=1)
 
 
 def _mode(settings: Wandb) -> Literal["online", "offline", "disabled"]:

@@ -91,7 +91,7 @@ class Rollouts:
             with self.timed("reward"), seeded_globals(seeds):
                 return list(zip(samples, self.task.judge(mine, samples), strict=True))
 
-        with self.policy.placement.gathered():
+        with self.policy.on_its_own():
             played = ranks.split(play, range(len(examples)))
         return [Group(example, *result) for example, result in zip(examples, played, strict=True)]
 

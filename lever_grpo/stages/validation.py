@@ -19,7 +19,7 @@ def predict(
     policy: Policy[Any], predictor: Predictor[Any], examples: Sequence[Any]
 ) -> list[Prediction]:
     """Each example is evaluated once, on one rank."""
-    with policy.placement.gathered(), seeded_globals("evaluation", ranks.index()):
+    with policy.on_its_own(), seeded_globals("evaluation", ranks.index()):
         predictions = ranks.split(predictor, examples)
     if not any(one.scores for one in predictions):
         raise Unscorable(f"None of the {len(predictions)} held-out examples could be scored.")

@@ -4,6 +4,7 @@ import pytest
 from hydra import compose, initialize_config_dir
 from lightning_fabric.plugins.environments import LightningEnvironment, SLURMEnvironment
 
+from lever_grpo.cluster import is_first_rank
 from lever_grpo.config.files import CONF, register
 from lever_grpo.stages.devices import environment
 from tests.support.commands import Run, command, composed, finish, refusal, start
@@ -46,11 +47,6 @@ def test_the_slurm_launcher_asks_for_a_task_and_a_gpu_for_each_rank():
     assert (asked.nodes, asked.tasks_per_node, asked.gpus_per_node) == (3, 8, 8)
 
 
-def test_a_multirun_needs_a_launcher_that_starts_its_ranks(stored_task, tmp_path):
-    line = ("--multirun", *stored_task, "trainer=ddp", f"hydra.sweep.dir={tmp_path}")
-    assert "hydra/launcher=slurm" in refusal("train", *line)
-
-
 def test_a_requeued_batch_script_resumes_its_own_run_and_no_other(
     train, stored_task, tmp_path, monkeypatch
 ):
@@ -70,3 +66,8 @@ def test_a_job_of_one_task_starts_its_own_ranks(monkeypatch, tasks, kind):
     for name in ("SLURM_NTASKS", "SLURM_NTASKS_PER_NODE", "SLURM_STEP_NUM_TASKS"):
         monkeypatch.setenv(name, tasks)
     assert type(environment(composed("trainer=ddp").trainer)) is kind
+
+
+def test_a_task_of_srun_is_a_rank_only_in_a_run_of_several(monkeypatch):
+    monkeypatch.setenv("SLURM_PROCID", "1")
+    assert (is_first_rank(ranks=1), is_first_rank(ranks=2)) == (True, False)

@@ -1,7 +1,10 @@
 import json
+import time
 
+import psutil
 import pytest
 
+from lever_grpo.stages.module import StageModule
 from tests.support.commands import Run, command
 from tests.support.wandb_file import read_run
 
@@ -55,3 +58,33 @@ def test_each_job_of_a_multirun_has_its_own_run(stored_task, tmp_path):
 
 def test_logger_none_leaves_no_trace(finished):
     assert not (finished.path / "wandb").exists()
+
+
+def test_a_run_outlives_wandbs_own_process(train, stored_task, monkeypatch, capsys):
+    """SLURM's SIGTERM goes to every process of a job."""
+    update = StageModule.update
+
+    def end_it(module, *arguments):
+        if (module.stage, module.steps_done) == ("pretrain", 1):
+            services = [x for x in psutil.Process().children() if x.name() == "wandb-core"]
+            for service in services:
+                service.terminate()
+            assert psutil.wait_procs(services, timeout=20)[0]
+        return update(module, *arguments)
+
+    monkeypatch.setattr(StageModule, "update", end_it)
+    assert train(*stored_task, "logger=wandb").summary["status"] == "finished"
+    assert capsys.readouterr().err.count("W&B has failed") == 1
+    monkeypatch.undo()
+    after = train(*stored_task, "logger=wandb", "grpo.epochs=0")
+    assert read_run(next(after.path.glob("wandb/*/*.wandb")))["summary"]["status"] == "finished"
+
+
+def test_a_resumed_run_goes_on_in_the_same_wandb_run(train, stored_task):
+    run = train(*stored_task, "logger=wandb", "rce.epochs=0", "grpo.max_steps=2")
+    time.sleep(1)  # an offline run's folder is named by the second
+    command("train", f"resume={run.path}", "grpo.max_steps=4")
+    first, second = sorted(run.path.glob("wandb/offline-run-*/*.wandb"))
+    rows = [row for file in (first, second) for row in read_run(file)["history"]]
+    assert first.name == second.name  # the run's id
+    assert [row["trainer/global_step"] for row in rows if "stage" in row] == [1, 2, 3, 4]

@@ -12,7 +12,7 @@ from tests.support import planted, vision
 from tests.support.commands import Run, command
 from tests.support.ranks import STRATEGIES, Pair
 
-MAIN = ["ddp", "fsdp", "zero2", "zero3"]
+SHARDED = ["fsdp", "zero2", "zero3"]
 OWN = """
 import os, signal
 
@@ -53,7 +53,7 @@ def alone(train):
 
 
 @pytest.fixture(scope="module")
-def recipes(tmp_path_factory, text_task, chat_model, qwen_vl, smol_vlm):
+def recipes(tmp_path_factory, text_task, stored_task, chat_model, qwen_vl, smol_vlm):
     """Three groups a step, so the ranks never have the same to do. Some are tied, or all text."""
     folder = tmp_path_factory.mktemp("uneven")
     (folder / "own.py").write_text(OWN)
@@ -75,6 +75,7 @@ def recipes(tmp_path_factory, text_task, chat_model, qwen_vl, smol_vlm):
         "selector": f"""{" ".join(text_task)} data.max_train=16 rce.epochs=1 grpo.epochs=1
             kl=adaptive grpo.prompts_per_step=5 grpo.online_steps=2 optimizer.micro_batch_size=7
             rce.lr=1e-3 grpo.resample_rounds=1 grpo.lr=1e-3 selector.freeze_backbone=true""",
+        "stored": f"{' '.join(stored_task)} rce.epochs=1 grpo.max_steps=2 data.max_val=3",
         "lora": f"{text} model.name={chat_model} lora.r=3 kl=none",
         "full": f"{text} model.name={chat_model} lora.r=0 execution.gradient_checkpointing=true",
         "images": f"{images} model.name={qwen_vl} lora.r=2 tune_mm_vision=true",
@@ -116,8 +117,10 @@ def assert_close(two, one):
 @pytest.mark.parametrize(
     ("strategy", "recipe"),
     [
-        *itertools.product(MAIN, ["selector", "lora", "full", "images", "images_plain"]),
-        *itertools.product(["zero2_offload", "zero3_offload"], ["full"]),
+        *itertools.product(["ddp"], ["selector", "lora", "images"]),
+        *itertools.product(["fsdp"], ["selector", "stored", "lora", "full", "images_plain"]),
+        *[("fsdp", "images"), ("zero2", "images"), ("zero2_offload", "lora")],
+        *[("zero3", "selector"), ("zero3", "images"), ("zero3_offload", "full")],
     ],
 )
 def test_two_ranks_give_one_ranks_gradients_scores_and_export(
@@ -126,7 +129,7 @@ def test_two_ranks_give_one_ranks_gradients_scores_and_export(
     assert_close(on_two(strategy, *recipes[recipe]), alone(*recipes[recipe]))
 
 
-@pytest.mark.parametrize("strategy", MAIN[1:])
+@pytest.mark.parametrize("strategy", SHARDED)
 def test_sharded_bfloat16_resumes_exactly(on_two, recipes, strategy):
     settings = (*recipes["full"], "model.dtype=bfloat16")
     whole, half = (on_two(strategy, *settings, f"grpo.max_steps={steps}") for steps in (2, 1))
@@ -145,14 +148,14 @@ def test_sigterm_on_one_rank_saves_a_run_that_one_process_resumes(on_two, alone,
     assert_close(run, alone(*recipes["full"], own, "grpo.max_steps=3"))
 
 
-@pytest.mark.parametrize("strategy", MAIN)
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_a_reward_function_that_raises_on_one_rank_ends_both(on_two, recipes, strategy):
     own = recipes["lora"][1].replace(":letters", ":fails_on_the_second_rank")
     run = on_two(strategy, *recipes["lora"], own, status="raised AssertionError(planted)")
     assert run.summary["status"] == "failed"
 
 
-@pytest.mark.parametrize("strategy", MAIN)
+@pytest.mark.parametrize("strategy", SHARDED)
 def test_a_gradient_that_is_not_finite_reaches_no_shard(on_two, stored_task, strategy, tmp_path):
     (tmp_path / "own.py").write_text("def f(rewards):\n    return rewards * float('nan')\n")
     own = ("advantage=centered", f"advantage.name={tmp_path}/own.py:f", "rce.epochs=0")

@@ -2,6 +2,7 @@
 defaults:
   - submitit_slurm
 
+name: lever-grpo
 nodes: ${trainer.num_nodes}
 tasks_per_node: ${trainer.devices}
 gpus_per_node: ${trainer.devices}
