@@ -22,6 +22,7 @@ ROWS = [
     if line.startswith("| `")
 ]
 GROUPS = {names[0][:-1]: options for names, options in ROWS if names[0].endswith("=")}
+NO_SETTING = re.compile(r"hydra\.|sweep=|.*=NAME|[^\[]*,")  # Hydra's own, blanks and sweeps
 DEFAULTS = {key: values for names, values in ROWS for key in names if not key.endswith("=")}
 
 

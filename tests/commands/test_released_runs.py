@@ -1,4 +1,4 @@
-"""Run folders of format 1, as the first release wrote them. They are never to be made again.
+"""Run folders of format 1, one of each kind, as released code wrote them. They are never to be made again.
 
 Each lies beside its data and its model, with HERE in place of the folder's path.
 """
@@ -13,10 +13,12 @@ from tests.support.commands import Run, command
 RELEASED = Path(__file__).parents[1] / "released"
 
 
-@pytest.fixture(params=["selector", "chat", "fairness"])
+@pytest.fixture(
+    params=["selector", "labelled", "vqa", "chat", "math", "fairness", "video", "points"]
+)
 def run(request, tmp_path):
     here = shutil.copytree(RELEASED, tmp_path / "released")
-    for name in ("config.yaml", "lever_grpo.yaml", "adapter_config.json"):
+    for name in ("*.yaml", "*.json", "*.jsonl"):
         for path in (here / request.param).rglob(name):
             path.write_text(path.read_text().replace("HERE", str(here)))
     return Run(here / request.param)
