@@ -81,7 +81,5 @@ def test_each_training_command_has_settings_that_hold(page):
     text = page.read_text().replace("\\\n", " ")
     for line in re.findall(r"^[^`|#\n]*lever.grpo[. ](?:train|doctor) (.*)", text, re.M):
         words = [one for one in shlex.split(line, comments=True) if re.match(r"[\w.+]+=", one)]
-        words = [
-            one for one in words if not re.match(r"hydra\.|sweep=|.*=NAME|[^\[' ]*=[^\[]*,", one)
-        ]
+        words = [one for one in words if not NO_SETTING.match(one)]
         refuse_idle(composed(*words), [one.partition("=")[0] for one in words])

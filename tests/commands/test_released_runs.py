@@ -1,4 +1,4 @@
-"""Run folders of format 1, one of each kind, as released code wrote them. They are never to be made again.
+"""A run folder of each kind, in format 1, as released code wrote it. Never make them again.
 
 Each lies beside its data and its model, with HERE in place of the folder's path.
 """
