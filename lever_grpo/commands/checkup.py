@@ -42,7 +42,7 @@ def check_up(config: Config, folder: RunFolder) -> None:
         raise
     seconds, gigabytes = rehearsal.seconds, _peak_gigabytes(device)
     record("finished", estimate={"seconds": seconds, "gigabytes": gigabytes})
-    codes = ", ".join(dict.fromkeys(one.code for one in doctor.findings))
+    codes = ", ".join(dict.fromkeys(one.code for one in doctor.casebook.findings))
     memory = " and ".join(f"{size:.1f} GB of {kind}" for kind, size in gigabytes.items())
     phases = "".join(f"\n  {phase:<12}{_spelled(own):>9}" for phase, own in seconds.items())
     console.say(

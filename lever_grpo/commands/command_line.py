@@ -1,7 +1,6 @@
-"""From a command line, through Hydra, to a job; and from a mistake to one message."""
+"""From a command line, through Hydra, to a job."""
 
 import os
-import re
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -12,25 +11,21 @@ from typing import Any, NoReturn
 import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from lever_grpo import cluster, console
 from lever_grpo.commands.job import OF_THIS_MACHINE, Job
+from lever_grpo.commands.mistakes import MISTAKES, exit_with, explain
 from lever_grpo.commands.multirun import AS_STORED, Naming, Whereabouts, key_of, with_its_arm
 from lever_grpo.config.files import CONF, register
-from lever_grpo.config.keys import unknown_key
 from lever_grpo.config.paths import with_absolute_paths
-from lever_grpo.errors import Stopped, Terminated, UserError
+from lever_grpo.errors import Stopped, Terminated
 from lever_grpo.runs.folder import Place, RunFolder, stored_settings
 
 _COMMAND_KEYS = ("run", "input", "output")
 _FOLDER_KEYS = (*_COMMAND_KEYS, "resume", "init_from", "hydra.run.dir")
 _REFUSED = ".refused"  # left by a job, perhaps in another process, for the end of its multirun
-_STOPPED = 3
-_MISTAKES = (UserError, HydraException, OmegaConfBaseException, OSError)
 
 
 def main(
@@ -49,12 +44,12 @@ def main(
     def start(composed: DictConfig) -> float | None:
         try:
             return run(_job(composed, naming))
-        except (Stopped, *_MISTAKES) as error:
+        except (Stopped, *MISTAKES) as error:
             if HydraConfig.get().mode != RunMode.MULTIRUN:
-                _exit_with(error)
+                exit_with(error)
             if not isinstance(error, Stopped) and cluster.is_first_rank():
-                console.warn(f"This job failed: {_explain(error)}")
-                _note_failure(_explain(error))
+                console.warn(f"This job failed: {explain(error)}")
+                _note_failure(explain(error))
             raise  # Hydra runs the other jobs first
 
     try:
@@ -63,8 +58,8 @@ def main(
         _compose_as_stored()
         with _noticing_sigterm(), _ending_a_multirun(after_multirun):
             start()
-    except (Stopped, *_MISTAKES) as error:
-        _exit_with(error)
+    except (Stopped, *MISTAKES) as error:
+        exit_with(error)
     except (KeyboardInterrupt, Terminated) as stop:
         console.say("Interrupted. The cache and the last checkpoint are kept.")
         sys.exit((143 if isinstance(stop, Terminated) else 130) * cluster.is_first_rank())
@@ -116,13 +111,6 @@ def _quote_paths() -> None:
             sys.argv[place] = f"{key}='{value}'"
 
 
-def _exit_with(error: Exception) -> NoReturn:
-    # Every rank has the same error. Lightning would kill the first one if another failed earlier.
-    if not cluster.is_first_rank():
-        sys.exit(0)
-    sys.exit(_STOPPED if isinstance(error, Stopped) else f"Error: {_explain(error)}")
-
-
 def _compose_as_stored() -> None:
     """Hydra takes only the keys that it composes, so a named run's settings become the recipe."""
     named = dict(argument.partition("=")[::2] for argument in sys.argv[1:])
@@ -158,19 +146,3 @@ def _job(composed: DictConfig, naming: Naming) -> Job:
         else None,
         launch=naming.launch if context.mode == RunMode.MULTIRUN else cluster.slurm_job(),
     )
-
-
-def _explain(error: Exception) -> str:
-    message = str(error).strip()
-    if isinstance(error, MissingMandatoryValue):
-        return f"The setting {error.full_key} needs a value."
-    if isinstance(error, MissingConfigException) and error.options:
-        options = [one for one in error.options if one != AS_STORED]
-        group, _, name = str(error.missing_cfg_file).rpartition("/")
-        return f"{group}={name} is not one of: {', '.join(options)}."
-    if isinstance(error, UserError | OSError):
-        return message
-    if mistyped := re.match(r"Could not override '([^']+)'", message):
-        return unknown_key(mistyped[1])
-    cause = f": {error.__cause__}" if error.__cause__ else ""
-    return " ".join(f"Can't read the settings: {message}{cause}".split())

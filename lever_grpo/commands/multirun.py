@@ -19,7 +19,7 @@ from lever_grpo.errors import UserError
 from lever_grpo.seeds import digest
 
 # A sweep that differs in these alone is the same sweep, and goes on in the same folder.
-_INCIDENTAL = ("seed", "overwrite", "logger", "cache_dir", "trainer", "hydra")
+_SAME_SWEEP = ("seed", "overwrite", "logger", "cache_dir", "trainer", "hydra")
 _LONGEST_NAME = 120
 AS_STORED = "as_stored"  # the experiment that stands for an earlier run's settings
 
@@ -41,7 +41,7 @@ class Naming:
         typed = [one for one in sys.argv[1:] if "=" in one and not one.startswith("-")]
         parsed = zip(typed, OverridesParser.create().parse_overrides(typed), strict=True)
         fixed = frozenset(key_of(text) for text, one in parsed if not one.is_sweep_override())
-        telling = [one for one in typed if not is_within(key_of(one).split("/")[0], _INCIDENTAL)]
+        telling = [one for one in typed if not is_within(key_of(one).split("/")[0], _SAME_SWEEP)]
         return cls(fixed - {"seed"}, digest(sorted(telling))[:8])
 
     def register(self) -> None:

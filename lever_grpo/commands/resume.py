@@ -1,10 +1,10 @@
-"""Which settings a resumed run may change."""
+"""When a run is resumed, and what it may change then."""
 
 import math
 
 from lever_grpo import cluster, console
 from lever_grpo.commands.job import Job
-from lever_grpo.config.keys import flatten, is_within
+from lever_grpo.config.keys import INCIDENTAL, flatten, is_within
 from lever_grpo.config.parse import parse, with_defaults
 from lever_grpo.config.paths import file_stamps
 from lever_grpo.config.schema import Config
@@ -12,10 +12,9 @@ from lever_grpo.errors import UserError
 from lever_grpo.runs.folder import RunFolder, plain
 
 _FREE = (
-    *("resume", "overwrite", "cache_dir", "logger", "trainer", "doctor", "sweep"),
-    *("optimizer.micro_batch_size", "checkpoint.every_seconds"),
-    *("reward.timeout", "execution.gradient_checkpointing", "sampling.batch_size"),
-    "media.cache_gb",
+    *INCIDENTAL,
+    *("optimizer.micro_batch_size", "execution.gradient_checkpointing", "sampling.batch_size"),
+    *("reward.timeout", "media.cache_gb"),
     *(
         f"{server}.{key}"
         for server in ("model", "judge")

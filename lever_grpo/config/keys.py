@@ -9,6 +9,12 @@ import yaml
 
 from lever_grpo.config.files import CONF
 
+# These say how a run is carried out and watched, and not what it learns.
+INCIDENTAL = (
+    *("resume", "overwrite", "cache_dir", "logger", "trainer", "doctor", "sweep"),
+    "checkpoint.every_seconds",
+)
+
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}

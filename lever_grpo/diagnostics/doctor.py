@@ -1,6 +1,6 @@
-"""When each check runs, and what becomes of what it finds."""
+"""When each check runs."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -9,6 +9,7 @@ from typing import Any
 
 from lever_grpo import console, ranks
 from lever_grpo.config.schema import NoKL
+from lever_grpo.diagnostics.casebook import Casebook, Checks
 from lever_grpo.diagnostics.checks import (
     data,
     divergence,
@@ -22,9 +23,9 @@ from lever_grpo.diagnostics.checks.dead_groups import dead_groups
 from lever_grpo.diagnostics.checks.media import media_ignored
 from lever_grpo.diagnostics.checks.weights import WeightWatch
 from lever_grpo.diagnostics.evidence import Patient, Probe, Step, Validation, Window
-from lever_grpo.diagnostics.finding import Finding, Findings
+from lever_grpo.diagnostics.finding import Findings
 from lever_grpo.diagnostics.history import History, note_of
-from lever_grpo.errors import Stopped, Unscorable
+from lever_grpo.errors import Unscorable
 from lever_grpo.groups import Prediction
 
 ProbeCheck = Callable[[Probe], Findings]
@@ -64,14 +65,13 @@ class Doctor:
         self.own = own
         self.settings = patient.config.doctor
         self.online_checks: Sequence[WindowCheck] = (*OF_BATCHES, *_OF_SAMPLES, *_OF_REWARDS)
-        self.findings: list[Finding] = []
+        self.casebook = Casebook(stops_on_faults=self.settings.on_fault == "stop")
         self.boundaries: list[str] = []
         self.history = History()
-        self._stopped = False
 
     def examine(self) -> None:
         """Before anything else: does the policy work at all?"""
-        self._run("before training", lambda: data.data_leak(self.patient))
+        self.casebook.run("before training", lambda: data.data_leak(self.patient))
         if not self.settings.enabled:
             return
         policy, config = self.patient.policy, self.patient.config
@@ -84,7 +84,7 @@ class Doctor:
                 lambda: Probe.taken(self.patient, self.patient.task.probes())
             )
             for check in checks:
-                self._run("before training", partial(check, probe))
+                self.casebook.run("before training", partial(check, probe))
         policy.drop_reference()
 
     def examine_stored(self) -> None:
@@ -93,7 +93,9 @@ class Doctor:
             history.see_groups(groups)
             window = self._window([*map(note_of, groups)], history, stored=True)
             checks = (*OF_BATCHES, *_OF_REWARDS)
-            self._run("before training", lambda: chain(*(check(window) for check in checks)))
+            self.casebook.run(
+                "before training", lambda: chain(*(check(window) for check in checks))
+            )
 
     def see_start(self, validation: Sequence[Prediction]) -> None:
         self.history.see_validation(validation)
@@ -108,7 +110,7 @@ class Doctor:
             self._probe = replace(self._probe)  # the same samples, to be scored afresh
             ranks.on_all(lambda: self._probe.scores)
             if not steps_done:
-                self._run("before GRPO", lambda: log_probs.reference_differs(self._probe))
+                self.casebook.run("before GRPO", lambda: log_probs.reference_differs(self._probe))
 
     def after_step(self, step: Step, is_last: bool) -> None:
         if self.settings.enabled:
@@ -116,7 +118,7 @@ class Doctor:
             self._remember(step)
             if step.number <= _STEPS_SHOWN and not step.repeats:
                 self._run_on_policy(when, lambda: self._of_first_steps(step))
-            self._run(when, lambda: self._of_step(step))
+            self.casebook.run(when, lambda: self._of_step(step))
             due = step.number % self.settings.probe_every == 0 or step.number == _FIRST_PROBE
             if step.stage == "grpo" and step.metrics["kl"] is not None and (due or is_last):
                 self._run_on_policy(when, lambda: self._of_reference(step, due))
@@ -128,7 +130,7 @@ class Doctor:
                 progress.policy_static(seen), progress.overfitting(seen, self.history.progress)
             )
             when = f"{seen.title} step {seen.step}"
-            self._run(when, lambda: (replace(one, topic=seen.title) for one in found))
+            self.casebook.run(when, lambda: (replace(one, topic=seen.title) for one in found))
 
     @contextmanager
     def minding_the_rewards(self) -> Iterator[None]:
@@ -136,8 +138,7 @@ class Doctor:
         try:
             yield
         except Unscorable as error:
-            self._report(finding := rewards.unscorable(str(error)), stops=True)
-            raise Stopped(finding.code) from None
+            self.casebook.stop(rewards.unscorable(str(error)))
 
     @property
     def has_doubts(self) -> bool:
@@ -151,14 +152,18 @@ class Doctor:
         ) or 0 < self.history.non_finite < settings.non_finite_stop
 
     def summary(self) -> dict[str, Any]:
-        found = [asdict(one) | {"message": one.message} for one in self.findings]
+        found = [asdict(one) | {"message": one.message} for one in self.casebook.findings]
         return {"findings": found, "boundaries": self.boundaries}
 
     def snapshot(self) -> dict[str, Any]:
         """After a stop, a resumed run gets a new window: the fault may have been mended."""
-        history = replace(self.history, steps=[], non_finite=0) if self._stopped else self.history
+        history = (
+            replace(self.history, steps=[], non_finite=0)
+            if self.casebook.has_stopped
+            else self.history
+        )
         return {
-            "findings": list(map(asdict, self.findings)),
+            "findings": list(map(asdict, self.casebook.findings)),
             "boundaries": self.boundaries,
             "history": history.snapshot(),
         }
@@ -166,9 +171,7 @@ class Doctor:
     def restore(self, saved: Mapping[str, Any] | None) -> None:
         if saved is None:  # older checkpoints have none
             return
-        earlier = [Finding(**one) for one in saved["findings"]]
-        keys = {one.key for one in earlier}
-        self.findings = earlier + [one for one in self.findings if one.key not in keys]
+        self.casebook.restore(saved["findings"])
         self.boundaries, self.history = saved["boundaries"], History.restored(saved["history"])
 
     def _remember(self, step: Step) -> None:
@@ -211,33 +214,7 @@ class Doctor:
         patient = self.patient
         return Window(patient.config, patient.policy, patient.task, notes, history, stored)
 
-    def _run(self, when: str, checks: Callable[[], Iterable[Finding]]) -> None:
-        for finding in chain(*ranks.gather(lambda: self._up_to_a_stop(checks()))):
-            if self._stops(finding) or finding.key not in {one.key for one in self.findings}:
-                self._report(replace(finding, when=when), self._stops(finding))
-            if self._stops(finding):
-                raise Stopped(finding.code)
-
-    def _run_on_policy(self, when: str, checks: Callable[[], Iterable[Finding]]) -> None:
+    def _run_on_policy(self, when: str, checks: Checks) -> None:
         """For checks that sample from it, or take a gradient of their own."""
         with self.patient.policy.placement.gathered():
-            self._run(when, checks)
-
-    def _up_to_a_stop(self, findings: Iterable[Finding]) -> list[Finding]:
-        found = []
-        for finding in findings:
-            found.append(finding)
-            if self._stops(finding):
-                break
-        return found
-
-    def _stops(self, finding: Finding) -> bool:
-        return finding.severity == "stop" and self.settings.on_fault == "stop"
-
-    def _report(self, finding: Finding, stops: bool) -> None:
-        self.findings = [*(one for one in self.findings if one.key != finding.key), finding]
-        self._stopped = stops
-        goes_on = "\nGoing on, since doctor.on_fault=warn." * (
-            finding.severity == "stop" and not stops
-        )
-        console.alert(f"{finding}{goes_on}", grave=finding.severity == "stop")
+            self.casebook.run(when, checks)

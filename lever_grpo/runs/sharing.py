@@ -5,22 +5,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lever_grpo.config.keys import flatten, is_within
+from lever_grpo.config.keys import INCIDENTAL, flatten, is_within
 from lever_grpo.config.parse import with_defaults
 from lever_grpo.data import files
 from lever_grpo.errors import UserError
 from lever_grpo.runs.folder import RunFolder
 
-_INCIDENTAL = (
-    *("resume", "overwrite", "cache_dir", "logger", "trainer", "doctor", "sweep"),
-    "checkpoint.every_seconds",
-)
 _OF_GRPO = ("grpo", "advantage", "clip", "kl", "lr", "curriculum", "selector.freeze_backbone")
 
 
 def deciding(settings: Mapping[str, Any], without: Sequence[str] = ()) -> dict[str, Any]:
     flat = flatten(settings)
-    return {key: flat[key] for key in flat if not is_within(key, (*_INCIDENTAL, *without))}
+    return {key: flat[key] for key in flat if not is_within(key, (*INCIDENTAL, *without))}
 
 
 def share_beginning(folder: RunFolder, sweep: Path) -> RunFolder | None:

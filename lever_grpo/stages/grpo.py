@@ -80,7 +80,9 @@ class GRPOModule(StageModule):
         rows = torch.tensor(needed).repeat_interleave(torch.tensor(list(map(len, advantages))))
         kept = [group for group, is_needed in zip(groups, needed, strict=True) if is_needed]
         return Lesson(
-            kept, torch.cat([*advantages])[rows].to(self.device), weights[rows].to(self.device)
+            kept,
+            torch.cat([*advantages])[rows].to(self.spread.device),
+            weights[rows].to(self.spread.device),
         )
 
     def _trained_length(self, sample: Sample) -> int:

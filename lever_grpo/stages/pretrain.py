@@ -66,7 +66,7 @@ class PretrainModule(StageModule):
         ]
         tau = rce_temperature(index, self.total_steps, settings.temp_start, settings.temp_end)
         weights = torch.cat([rce_weights(group.rewards, tau) for group in groups])  # [rows]
-        weights = (weights * self.task_weights(groups) / len(groups)).to(self.device)
+        weights = (weights * self.task_weights(groups) / len(groups)).to(self.spread.device)
         actions = sum(len(sample.actions) for group in groups for sample in group.samples)
 
         def loss_part(scores: Scores, rows: list[int]) -> tuple[Tensor, dict[str, Tensor]]:

@@ -3,4 +3,5 @@ defaults:
   - submitit_local
 
 tasks_per_node: ${trainer.devices}
+gpus_per_node: ${trainer.devices} # it hides all others
 timeout_min: 100000

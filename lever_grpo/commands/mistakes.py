@@ -1,0 +1,39 @@
+"""From a user's mistake to one message and an exit status."""
+
+import re
+import sys
+from typing import NoReturn
+
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from lever_grpo import cluster
+from lever_grpo.commands.multirun import AS_STORED
+from lever_grpo.config.keys import unknown_key
+from lever_grpo.errors import Stopped, UserError
+
+MISTAKES = (UserError, HydraException, OmegaConfBaseException, OSError)
+_STOPPED = 3
+
+
+def exit_with(error: Exception) -> NoReturn:
+    # Every rank has the same error. Lightning would kill the first one if another failed earlier.
+    if not cluster.is_first_rank():
+        sys.exit(0)
+    sys.exit(_STOPPED if isinstance(error, Stopped) else f"Error: {explain(error)}")
+
+
+def explain(error: Exception) -> str:
+    message = str(error).strip()
+    if isinstance(error, MissingMandatoryValue):
+        return f"The setting {error.full_key} needs a value."
+    if isinstance(error, MissingConfigException) and error.options:
+        options = [one for one in error.options if one != AS_STORED]
+        group, _, name = str(error.missing_cfg_file).rpartition("/")
+        return f"{group}={name} is not one of: {', '.join(options)}."
+    if isinstance(error, UserError | OSError):
+        return message
+    if mistyped := re.match(r"Could not override '([^']+)'", message):
+        return unknown_key(mistyped[1])
+    cause = f": {error.__cause__}" if error.__cause__ else ""
+    return " ".join(f"Can't read the settings: {message}{cause}".split())
