@@ -23,7 +23,7 @@ def check_up(config: Config, folder: RunFolder) -> None:
     began, device = time.monotonic(), launch(config.trainer)
     parts = assemble(config, device)
     task, doctor = parts.task, parts.doctor
-    rehearsal = Rehearsal(config, parts.policy, task, doctor, time.monotonic() - began)
+    rehearsal = Rehearsal(config, parts.spread, task, doctor, time.monotonic() - began)
 
     def record(status: str, **more: Any) -> None:
         """A training run's folder is left as it is."""
@@ -42,7 +42,7 @@ def check_up(config: Config, folder: RunFolder) -> None:
         raise
     seconds, gigabytes = rehearsal.seconds, _peak_gigabytes(device)
     record("finished", estimate={"seconds": seconds, "gigabytes": gigabytes})
-    codes = ", ".join(dict.fromkeys(one.code for one in doctor.findings))
+    codes = ", ".join(dict.fromkeys(one.code for one in doctor.casebook.findings))
     memory = " and ".join(f"{size:.1f} GB of {kind}" for kind, size in gigabytes.items())
     phases = "".join(f"\n  {phase:<12}{_spelled(own):>9}" for phase, own in seconds.items())
     console.say(

@@ -2,12 +2,12 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from lever_grpo import ranks
+from lever_grpo import console, ranks
 from lever_grpo.config.schema import Config, Wandb
-from lever_grpo.data.files import write_jsonl
+from lever_grpo.data.files import flush, write_jsonl
 from lever_grpo.groups import Prediction
 from lever_grpo.runs.folder import FORMAT_VERSION, Place, RunFolder, plain
 from lever_grpo.runs.tracking import Tracker
@@ -16,42 +16,49 @@ _NO_METRICS = ("format_version", "step")
 
 
 class Journal:
-    """Only the first rank writes. `step` counts optimiser steps across both stages, from 1."""
+    """The first rank's. `step` counts optimiser steps across both stages, from 1."""
 
     def __init__(self, folder: RunFolder, config: Config, run_id: str, place: Place | None) -> None:
         self.folder = folder
-        self.writes = ranks.index() == 0
-        self.tracker = None
-        if self.writes and isinstance(config.logger, Wandb):
+        self.tracker: Tracker | None = None
+        if ranks.index() == 0 and isinstance(config.logger, Wandb):
             self.tracker = Tracker(config.logger, plain(config), folder.path, run_id, place)
             for line in [] if config.resume else folder.logged_steps():  # another job's pretraining
                 self.tracker.log({k: line[k] for k in line if k not in _NO_METRICS}, line["step"])
 
     def rewind(self, step: int) -> None:
         """Forget the steps after a checkpoint, since they are about to be made again."""
-        if self.writes:
-            kept = [line for line in self.folder.logged_steps() if line["step"] <= step]
-            write_jsonl(self.folder.metrics, kept)
+        kept = [line for line in self.folder.logged_steps() if line["step"] <= step]
+        write_jsonl(self.folder.metrics, kept)
 
     def log_step(self, stage: str, step: int, metrics: Mapping[str, Any]) -> None:
-        if not self.writes:
-            return
         finite = {
             k: v if v is None or math.isfinite(v) else None for k, v in sorted(metrics.items())
         }
         line = {"format_version": FORMAT_VERSION, "stage": stage, "step": step, **finite}
         with self.folder.metrics.open("a") as file:
             file.write(json.dumps(line) + "\n")
-        if self.tracker:
-            self.tracker.log({"stage": stage, **metrics}, step)
+        self._track(Tracker.log, {"stage": stage, **metrics}, step)
+
+    def flush(self) -> None:
+        flush(self.folder.metrics)
 
     def log_evaluation(
         self, name: str, step: int, metrics: Mapping[str, float], rows: Sequence[Prediction]
     ) -> None:
-        if self.tracker:
-            self.tracker.log({f"{name}/{key}": value for key, value in metrics.items()}, step)
-            self.tracker.log_examples(f"{name}/samples", rows, step)
+        self._track(Tracker.log, {f"{name}/{key}": value for key, value in metrics.items()}, step)
+        self._track(Tracker.log_examples, f"{name}/samples", rows, step)
 
     def close(self, summary: Mapping[str, Any]) -> None:
-        if self.tracker:
-            self.tracker.finish(summary)
+        self._track(Tracker.finish, summary)
+
+    def _track(self, method: Callable[..., None], *arguments: Any) -> None:
+        """W&B's own process may die. SLURM's SIGTERM reaches it too, before the run has saved."""
+        if self.tracker is None:
+            return
+        try:
+            method(self.tracker, *arguments)
+        except Exception as error:  # it has many kinds for a lost connection
+            console.warn(f"W&B has failed, and the run goes on without it: {error!r}")
+            self.tracker.abandon()
+            self.tracker = None

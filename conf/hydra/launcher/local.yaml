@@ -1,0 +1,7 @@
+# Each job of a --multirun as processes of this machine, one for each rank. All jobs start at once.
+defaults:
+  - submitit_local
+
+tasks_per_node: ${trainer.devices}
+gpus_per_node: ${trainer.devices} # it hides all others
+timeout_min: 100000
