@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lever_grpo.groups import Prediction
+from lever_grpo.core.groups import Prediction
 from lever_grpo.runs.folder import RunFolder
 
 

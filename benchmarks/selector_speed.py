@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from timed import ours, timed
 
-from lever_grpo import pretrained
 from lever_grpo.config.schema import LocalModel
 from lever_grpo.config.selector import Prompting
+from lever_grpo.models import pretrained
 from lever_grpo.tasks.selection.prompts import Prompter
 from lever_grpo.tasks.selection.readers.decoding import PlainDecoder
 from lever_grpo.tasks.selection.readers.local import LocalReader, ReaderTokenizer

@@ -15,7 +15,7 @@ def load(run: str | Path, device: str = "cpu", cache_dir: str | Path | None = No
     from lever_grpo.config.files import default_cache_dir
     from lever_grpo.config.parse import parse
     from lever_grpo.recipes import recipe_for
-    from lever_grpo.runs.folder import Export
+    from lever_grpo.runs.export import Export
 
     export = Export(run)
     config = parse(export.values | {"cache_dir": str(cache_dir or default_cache_dir())})

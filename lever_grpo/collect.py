@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from lever_grpo import console
 from lever_grpo.commands.command_line import main
 from lever_grpo.commands.job import Job
 from lever_grpo.config.keys import is_within
 from lever_grpo.config.selector import SelectorConfig
 from lever_grpo.data.files import check_output
 from lever_grpo.errors import UserError
+from lever_grpo.runtime import console
 
 _SETTINGS = (
     *("experiment", "cache_dir", "overwrite", "trainer", "data", "model", "reader", "reward"),
@@ -31,9 +31,9 @@ def run(job: Job) -> None:
     check_output(output, (".json",), config.overwrite)
     check_output(embeddings, (".safetensors",), config.overwrite)
 
-    from lever_grpo import ranks  # torch loads once the settings hold
     from lever_grpo.data.tensors import write_matrix
     from lever_grpo.recipes.selector import reader_task
+    from lever_grpo.runtime import ranks  # torch loads once the settings hold
     from lever_grpo.stages.devices import launch
 
     device = launch(config.trainer)

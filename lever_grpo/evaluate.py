@@ -1,11 +1,12 @@
 """evaluate run=DIR [data.test=FILE]: score a finished run beside its baselines."""
 
-from lever_grpo import console
 from lever_grpo.commands.command_line import main
 from lever_grpo.commands.job import Job
 from lever_grpo.config.schema import Config
 from lever_grpo.errors import UserError
-from lever_grpo.runs.folder import Export, RunFolder
+from lever_grpo.runs.export import Export
+from lever_grpo.runs.folder import RunFolder
+from lever_grpo.runtime import console
 
 
 def run(job: Job) -> None:
@@ -17,9 +18,9 @@ def run(job: Job) -> None:
 
 
 def _evaluate(config: Config, export: Export, folder: RunFolder) -> None:
-    from lever_grpo import ranks  # torch loads once the settings hold
     from lever_grpo.recipes import recipe_for
     from lever_grpo.runs.results import Results
+    from lever_grpo.runtime import ranks  # torch loads once the settings hold
     from lever_grpo.stages.devices import launch
     from lever_grpo.stages.validation import predict
 

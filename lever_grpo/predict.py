@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
-from lever_grpo import console
 from lever_grpo.commands.command_line import main
 from lever_grpo.commands.job import Job
 from lever_grpo.data.files import check_output, write_json, write_jsonl
 from lever_grpo.errors import UserError
 from lever_grpo.recipes import recipe_for
-from lever_grpo.runs.folder import FORMAT_VERSION, Export
+from lever_grpo.runs.export import Export
+from lever_grpo.runs.settings_file import FORMAT_VERSION
+from lever_grpo.runtime import console
 
 
 def run(job: Job) -> None:

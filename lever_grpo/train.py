@@ -3,12 +3,12 @@
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
-from lever_grpo.cluster import is_first_rank
 from lever_grpo.commands.command_line import main
 from lever_grpo.commands.job import Job
 from lever_grpo.commands.resume import training_config
 from lever_grpo.config.schema import Config
 from lever_grpo.runs.folder import RunFolder
+from lever_grpo.runtime.cluster import is_first_rank
 
 
 def run(job: Job) -> float | None:
@@ -24,9 +24,9 @@ def run(job: Job) -> float | None:
 
 
 def _train(config: Config, own: RunFolder, job: Job) -> float | None:
-    from lever_grpo import ranks  # torch loads once the settings hold
     from lever_grpo.commands.sweep_job import run_in_sweep
     from lever_grpo.commands.training import Training
+    from lever_grpo.runtime import ranks  # torch loads once the settings hold
     from lever_grpo.stages.devices import launch
 
     device = launch(config.trainer)

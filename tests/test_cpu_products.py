@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from lever_grpo.cpu_products import CpuLinear, speed_up
+from lever_grpo.models.cpu_products import CpuLinear, speed_up
 
 
 @pytest.mark.parametrize("rows", [1, 3, 16, 200])

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from lever_grpo import ranks
 from lever_grpo.algorithm.advantages import ESTIMATORS
 from lever_grpo.config.functions import bind
 from lever_grpo.config.schema import Config
@@ -13,6 +12,7 @@ from lever_grpo.diagnostics.doctor import Doctor
 from lever_grpo.diagnostics.evidence import Patient
 from lever_grpo.policies.protocol import Policy
 from lever_grpo.recipes import recipe_for
+from lever_grpo.runtime import ranks
 from lever_grpo.stages.grpo import GRPOModule
 from lever_grpo.stages.module import StageModule
 from lever_grpo.stages.plan import check_tasks

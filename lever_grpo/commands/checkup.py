@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from lever_grpo import console, ranks
 from lever_grpo.commands.assembly import assemble
 from lever_grpo.config.schema import Config
 from lever_grpo.errors import Stopped
 from lever_grpo.runs.folder import RunFolder
 from lever_grpo.runs.results import Results
+from lever_grpo.runtime import console, ranks
 from lever_grpo.stages.devices import launch
 from lever_grpo.stages.rehearsal import Rehearsal
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,14 +15,15 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from lever_grpo import cluster, console
 from lever_grpo.commands.job import OF_THIS_MACHINE, Job
 from lever_grpo.commands.mistakes import MISTAKES, exit_with, explain
 from lever_grpo.commands.multirun import AS_STORED, Naming, Whereabouts, key_of, with_its_arm
 from lever_grpo.config.files import CONF, register
 from lever_grpo.config.paths import with_absolute_paths
 from lever_grpo.errors import Stopped, Terminated
-from lever_grpo.runs.folder import Place, RunFolder, stored_settings
+from lever_grpo.runs.folder import Place, RunFolder
+from lever_grpo.runs.settings_file import stored_settings
+from lever_grpo.runtime import cluster, console
 
 _COMMAND_KEYS = ("run", "input", "output")
 _FOLDER_KEYS = (*_COMMAND_KEYS, "resume", "init_from", "hydra.run.dir")
@@ -44,13 +46,12 @@ def main(
     def start(composed: DictConfig) -> float | None:
         try:
             return run(_job(composed, naming))
-        except (Stopped, *MISTAKES) as error:
-            if HydraConfig.get().mode != RunMode.MULTIRUN:
+        except Exception as error:
+            if HydraConfig.get().mode == RunMode.MULTIRUN:
+                _end_job(error)  # Hydra runs the other jobs first
+            elif isinstance(error, (Stopped, *MISTAKES)):
                 exit_with(error)
-            if not isinstance(error, Stopped) and cluster.is_first_rank():
-                console.warn(f"This job failed: {explain(error)}")
-                _note_failure(explain(error))
-            raise  # Hydra runs the other jobs first
+            raise
 
     try:
         _quote_paths()
@@ -92,6 +93,17 @@ def _ending_a_multirun(end: Callable[[Path], None]) -> Iterator[None]:
         end(Whereabouts.folder)
     if failure:
         raise failure
+
+
+def _end_job(error: BaseException | None) -> None:
+    """Hydra keeps the error to the end, and its traceback would keep the job's model."""
+    if not isinstance(error, (Stopped, *MISTAKES)):
+        traceback.print_exception(error)
+    elif not isinstance(error, Stopped) and cluster.is_first_rank():
+        console.warn(f"This job failed: {explain(error)}")
+        _note_failure(explain(error))
+    while error and error.__traceback__:
+        error = error.with_traceback(None).__context__
 
 
 def _note_failure(message: str) -> None:

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from lever_grpo import console
 from lever_grpo.config.schema import Wandb
+from lever_grpo.core.seeds import digest
 from lever_grpo.errors import UserError
 from lever_grpo.runs.comparison import output
 from lever_grpo.runs.comparison.arms import find_runs
 from lever_grpo.runs.comparison.table import Comparison
 from lever_grpo.runs.folder import Place
-from lever_grpo.seeds import digest
+from lever_grpo.runtime import console
 
 
 def compare(

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lever_grpo import cluster
 from lever_grpo.config.keys import is_within
 from lever_grpo.config.parse import parse, refuse_idle
 from lever_grpo.config.schema import Config
 from lever_grpo.errors import UserError
 from lever_grpo.runs.folder import Origin, Place
+from lever_grpo.runtime import cluster
 
 OF_THIS_MACHINE = ("cache_dir", "overwrite", "trainer")
 

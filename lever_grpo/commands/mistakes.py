@@ -7,18 +7,18 @@ from typing import NoReturn
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from lever_grpo import cluster
 from lever_grpo.commands.multirun import AS_STORED
 from lever_grpo.config.keys import unknown_key
 from lever_grpo.errors import Stopped, UserError
+from lever_grpo.runtime import cluster
 
 MISTAKES = (UserError, HydraException, OmegaConfBaseException, OSError)
 _STOPPED = 3
 
 
 def exit_with(error: Exception) -> NoReturn:
-    # Every rank has the same error. Lightning would kill the first one if another failed earlier.
-    if not cluster.is_first_rank():
+    # Ranks that have met share an error. Lightning would kill the first if another failed earlier.
+    if cluster.has_joined() and not cluster.is_first_rank():
         sys.exit(0)
     sys.exit(_STOPPED if isinstance(error, Stopped) else f"Error: {explain(error)}")
 

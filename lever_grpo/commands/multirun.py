@@ -15,8 +15,8 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from lever_grpo.config.keys import is_within
+from lever_grpo.core.seeds import digest
 from lever_grpo.errors import UserError
-from lever_grpo.seeds import digest
 
 # A sweep that differs in these alone is the same sweep, and goes on in the same folder.
 _SAME_SWEEP = ("seed", "overwrite", "logger", "cache_dir", "trainer", "hydra")

@@ -2,14 +2,15 @@
 
 import math
 
-from lever_grpo import cluster, console
 from lever_grpo.commands.job import Job
 from lever_grpo.config.keys import INCIDENTAL, flatten, is_within
 from lever_grpo.config.parse import parse, with_defaults
 from lever_grpo.config.paths import file_stamps
 from lever_grpo.config.schema import Config
 from lever_grpo.errors import UserError
-from lever_grpo.runs.folder import RunFolder, plain
+from lever_grpo.runs.folder import RunFolder
+from lever_grpo.runs.settings_file import plain
+from lever_grpo.runtime import cluster, console
 
 _FREE = (
     *INCIDENTAL,
@@ -26,11 +27,11 @@ _FREE = (
 
 
 def training_config(job: Job) -> Config:
-    earlier = job.values.get("resume")
-    config = _resumed_config(job, RunFolder(str(earlier))) if earlier else job.config()
     if _was_requeued(job, folder := RunFolder(job.folder)):
+        config = _resumed_config(job, folder)
         return config.model_copy(update={"resume": str(folder.path), "overwrite": False})
-    return config
+    earlier = job.values.get("resume")
+    return _resumed_config(job, RunFolder(str(earlier))) if earlier else job.config()
 
 
 def check_inputs(earlier: RunFolder, config: Config, fingerprint: str) -> None:

@@ -1,16 +1,18 @@
 """A training run as one job of a multirun, which need not do again what it has done."""
 
+import gc
 from typing import Any
 
 import torch
 
-from lever_grpo import console, ranks
 from lever_grpo.commands.training import Training
 from lever_grpo.config.paths import file_stamps
 from lever_grpo.config.schema import Config
 from lever_grpo.errors import Stopped, UserError
-from lever_grpo.runs.folder import Origin, RunFolder, plain
+from lever_grpo.runs.folder import Origin, RunFolder
+from lever_grpo.runs.settings_file import plain
 from lever_grpo.runs.sharing import deciding
+from lever_grpo.runtime import console, ranks
 
 
 def run_in_sweep(config: Config, folder: RunFolder, origin: Origin, device: torch.device) -> float:
@@ -20,6 +22,7 @@ def run_in_sweep(config: Config, folder: RunFolder, origin: Origin, device: torc
     if config.resume == str(folder.path) and ranks.on_first(lambda: _is_settled(folder, config)):
         console.say(f"It has {folder.summary()['status']} already. overwrite=true runs it again.")
     else:
+        gc.collect()  # the last job's model
         Training(config, folder, origin, device).run()
     summary = ranks.on_first(folder.summary)
     if summary["status"] == "stopped":

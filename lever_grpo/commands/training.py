@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import torch
 
-from lever_grpo import console, ranks
 from lever_grpo.commands.assembly import assemble
 from lever_grpo.commands.resume import check_inputs
 from lever_grpo.config.schema import Config
@@ -16,6 +15,7 @@ from lever_grpo.runs.journal import Journal
 from lever_grpo.runs.report.page import write_report
 from lever_grpo.runs.results import Results
 from lever_grpo.runs.sharing import share_beginning
+from lever_grpo.runtime import console, ranks
 from lever_grpo.stages.pipeline import Pipeline
 
 

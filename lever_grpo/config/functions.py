@@ -10,8 +10,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from lever_grpo.core.seeds import digest
 from lever_grpo.errors import UserError
-from lever_grpo.seeds import digest
 
 
 def bind(

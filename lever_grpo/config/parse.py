@@ -8,13 +8,13 @@ from typing import Any
 from omegaconf import OmegaConf
 from pydantic import ValidationError
 
-from lever_grpo import console
 from lever_grpo.config.files import CONF
 from lever_grpo.config.keys import is_within, unknown_key
 from lever_grpo.config.language import LanguageConfig
 from lever_grpo.config.schema import Config
 from lever_grpo.config.selector import SelectorConfig
 from lever_grpo.errors import UserError
+from lever_grpo.runtime import console
 
 SCHEMAS: dict[str, type[Config]] = {"selector": SelectorConfig, "language": LanguageConfig}
 

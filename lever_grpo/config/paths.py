@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lever_grpo.config.keys import flatten
-from lever_grpo.seeds import digest
+from lever_grpo.core.seeds import digest
 
 _PATH_OR_NAME = (  # a value that names nothing local stays as it is: it may be on the Hub
     *(f"data.{name}" for name in ("train", "val", "test", "rollouts", "embeddings")),

@@ -4,10 +4,10 @@ import ast
 import warnings
 from typing import Any
 
-from lever_grpo import console
 from lever_grpo.data.json_files import is_too_deep, parse_json
 from lever_grpo.data.limits import MAX_FIELD
 from lever_grpo.errors import UserError
+from lever_grpo.runtime import console
 
 
 def unpacked(cell: Any) -> Any:

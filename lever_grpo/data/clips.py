@@ -12,9 +12,9 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from lever_grpo.config.media import Frames
+from lever_grpo.core.seeds import digest
 from lever_grpo.data.limits import MAX_CLIP_FRAMES
 from lever_grpo.data.pictures import Picture, file_key, path_of, picture_of
-from lever_grpo.seeds import digest
 
 
 class Segments(NamedTuple):

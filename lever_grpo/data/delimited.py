@@ -8,11 +8,11 @@ from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
-from lever_grpo import console
 from lever_grpo.data.limits import MAX_ROW
 from lever_grpo.data.records import BadRows, Record, column_key
 from lever_grpo.data.text_files import open_text
 from lever_grpo.errors import UserError
+from lever_grpo.runtime import console
 
 _DELIMITERS = ",\t;|"
 _HEADER_WITHIN = 30  # lines

@@ -7,7 +7,7 @@ from typing import Any
 
 from lever_grpo.data.records import Record, numbered
 from lever_grpo.errors import UserError
-from lever_grpo.extras import require
+from lever_grpo.runtime.extras import require
 
 _HUB = re.compile(r"(?:hf:)?(?P<name>[^:@]+)(?::(?P<subset>[^@]+))?(?:@(?P<split>.+))?")
 

@@ -9,7 +9,6 @@ from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any
 
-from lever_grpo import console
 from lever_grpo.config.schema import Sources
 from lever_grpo.data.cells import warn_of_a_list
 from lever_grpo.data.media import media_of
@@ -25,6 +24,7 @@ from lever_grpo.data.records import (
 from lever_grpo.data.rows import Row, checked_text
 from lever_grpo.data.tables import read_table
 from lever_grpo.data.vqa_files import vqa_records
+from lever_grpo.runtime import console
 
 _INPUTS = ("text", "question", "prompt", "input", "sentence", "query")
 _TARGETS = ("label", "answer", "answers", "target", "category", "intent", "class")

@@ -9,7 +9,7 @@ MAX_DEPTH = 100  # of lists and objects within one another
 MAX_IMAGES = 256  # in one row
 MAX_IMAGE_FILE = 1_000_000_000  # bytes
 MAX_PIXELS = 80_000_000  # of an image, a mask or a frame
-MAX_CLIP_FRAMES = 1_000_000  # nine hours, at 30 a second
+MAX_CLIP_FRAMES = 5_000_000  # two days, at 30 a second
 
 MAX_POLYGONS = 10_000  # in one mask
 MAX_OUTLINE = 5_000_000  # pixels along all of them

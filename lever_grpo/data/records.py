@@ -6,8 +6,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lever_grpo import console
 from lever_grpo.errors import UserError
+from lever_grpo.runtime import console
 
 Item = TypeVar("Item")
 

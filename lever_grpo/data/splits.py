@@ -10,11 +10,11 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from lever_grpo import console
 from lever_grpo.config.schema import Data
+from lever_grpo.core.seeds import digest
 from lever_grpo.data.rows import Row
 from lever_grpo.errors import UserError
-from lever_grpo.seeds import digest
+from lever_grpo.runtime import console
 
 _HELD_OUT_SHARE = {"test": 0.2, "val": 0.15}
 _HASHED_AT_ONCE = 1000

@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
-from lever_grpo import console
 from lever_grpo.config.paths import split_share
 from lever_grpo.config.schema import Sources
 from lever_grpo.data.delimited import delimited_records
@@ -14,6 +13,7 @@ from lever_grpo.data.json_files import json_records
 from lever_grpo.data.parquet_files import parquet_records
 from lever_grpo.data.records import BadRows, Record
 from lever_grpo.errors import UserError
+from lever_grpo.runtime import console
 
 _DELIMITED = (".csv", ".tsv", ".txt")
 _JSON = (".json", ".jsonl", ".ndjson")

@@ -5,9 +5,9 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any, NoReturn
 
-from lever_grpo import console, ranks
 from lever_grpo.diagnostics.finding import Finding
 from lever_grpo.errors import Stopped
+from lever_grpo.runtime import console, ranks
 
 Checks = Callable[[], Iterable[Finding]]
 

@@ -7,8 +7,8 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from lever_grpo import console, ranks
 from lever_grpo.config.schema import NoKL
+from lever_grpo.core.groups import Prediction
 from lever_grpo.diagnostics.casebook import Casebook, Checks
 from lever_grpo.diagnostics.checks import (
     data,
@@ -26,7 +26,7 @@ from lever_grpo.diagnostics.evidence import Patient, Probe, Step, Validation, Wi
 from lever_grpo.diagnostics.finding import Findings
 from lever_grpo.diagnostics.history import History, note_of
 from lever_grpo.errors import Unscorable
-from lever_grpo.groups import Prediction
+from lever_grpo.runtime import console, ranks
 
 ProbeCheck = Callable[[Probe], Findings]
 WindowCheck = Callable[[Window], Findings]

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from lever_grpo.config.schema import Config
+from lever_grpo.core.groups import Group, Prediction, Sample
 from lever_grpo.diagnostics.history import History, Note
-from lever_grpo.groups import Group, Prediction, Sample
 from lever_grpo.policies.protocol import Policy, Scores
 from lever_grpo.tasks.protocol import Task
 

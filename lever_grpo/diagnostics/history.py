@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from lever_grpo.algorithm import is_live
-from lever_grpo.groups import Group, Prediction
+from lever_grpo.core.groups import Group, Prediction
 
 
 class Note(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Generic, Literal, TypeVar
 import torch
 from torch import Tensor, nn
 
-from lever_grpo.groups import Example, Sample
+from lever_grpo.core.groups import Example, Sample
 from lever_grpo.policies.placement import Placement, Result
 
 E = TypeVar("E", bound=Example)

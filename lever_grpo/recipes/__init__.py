@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from lever_grpo.config.schema import Config
-from lever_grpo.runs.folder import Export
+from lever_grpo.runs.export import Export
 
 if TYPE_CHECKING:
     import torch

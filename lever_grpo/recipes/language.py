@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from lever_grpo import console, pretrained
 from lever_grpo.config.language import LanguageConfig
 from lever_grpo.data.collector import collector_paused
 from lever_grpo.data.conversations import ChatRow
@@ -14,11 +13,13 @@ from lever_grpo.diagnostics.checks.boundary import boundary_leak
 from lever_grpo.diagnostics.checks.template import template_mismatch
 from lever_grpo.diagnostics.doctor import OwnChecks
 from lever_grpo.errors import UserError
+from lever_grpo.models import pretrained
 from lever_grpo.policies.language.loading import load_model, locate
 from lever_grpo.policies.language.policy import LanguagePolicy
 from lever_grpo.policies.language.source import has_processor, load_renderer, sees
 from lever_grpo.policies.protocol import Policy
-from lever_grpo.runs.folder import Export
+from lever_grpo.runs.export import Export
+from lever_grpo.runtime import console
 from lever_grpo.stages.module import StageModule
 from lever_grpo.stages.pretrain import PretrainModule
 from lever_grpo.tasks.chat.judge import LlmJudge

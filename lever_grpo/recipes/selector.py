@@ -17,7 +17,7 @@ from lever_grpo.policies.selector.bank import Bank, Query, bank_of_embeddings, b
 from lever_grpo.policies.selector.encoder import TextEncoder
 from lever_grpo.policies.selector.image_encoder import PairEncoder
 from lever_grpo.policies.selector.policy import SelectorPolicy
-from lever_grpo.runs.folder import Export
+from lever_grpo.runs.export import Export
 from lever_grpo.stages.module import StageModule
 from lever_grpo.stages.pretrain import PretrainModule
 from lever_grpo.tasks.protocol import Task

@@ -4,23 +4,20 @@ import contextlib
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from lever_grpo.config.parse import with_defaults
 from lever_grpo.config.paths import file_stamps
 from lever_grpo.config.schema import Config
+from lever_grpo.core.groups import Prediction
 from lever_grpo.data import files
 from lever_grpo.data.json_files import parse_json, read_json
-from lever_grpo.data.text_files import read_text
 from lever_grpo.errors import UserError
-from lever_grpo.groups import Prediction
+from lever_grpo.runs.settings_file import FORMAT_VERSION, plain, read_settings, write_settings
 
-FORMAT_VERSION = 1
 _RESULTS = ("metrics.jsonl", "predictions", "checkpoints", "export")
 _CONTENTS = (*_RESULTS, "report.html", "summary.json", "config.yaml")
 
@@ -114,13 +111,13 @@ class RunFolder:
             "files": file_stamps(plain(config)),
             "config": plain(config),
         }
-        _write_yaml(self.path / "config.yaml", record)
+        write_settings(self.path / "config.yaml", record)
         return run_id
 
     def record(self) -> dict[str, Any]:
         if not self.has_record():
             raise UserError(f"{self.path} is not a run folder: it has no config.yaml.")
-        return _read_yaml(self.path / "config.yaml")
+        return read_settings(self.path / "config.yaml")
 
     def settings(self) -> dict[str, Any]:
         return with_defaults(self.record()["config"])
@@ -158,62 +155,9 @@ class RunFolder:
         for path in self.path.glob(f"predictions/{entry}.*.jsonl"):
             path.unlink()
 
-    def write_export(
-        self, write: Callable[[Path], None], config: Config, about: dict[str, str]
-    ) -> None:
-        """The export holds the settings that it needs, so it can be moved on its own."""
-        with files.replacing(self.export) as draft:
-            draft.mkdir()
-            write(draft)
-            settings = plain(config) | {"resume": None, "overwrite": False}  # as if unbroken
-            _write_yaml(draft / "lever_grpo.yaml", {**about, "config": settings})
-
     def checkpoint(self, stage: str) -> Path:
         return self.path / "checkpoints" / f"{stage}.pt"
 
 
-class Export:
-    """A finished run's export, given the run's folder or the export's own."""
-
-    def __init__(self, path: str | Path) -> None:
-        root = Path(path).expanduser().resolve()
-        self.path = root / "export" if (root / "export").is_dir() else root
-        if not (self.path / "lever_grpo.yaml").is_file():
-            unfinished = (root / "config.yaml").is_file()
-            hint = f"Finish it with resume={root}." if unfinished else "Give a run's folder."
-            raise UserError(f"{root} holds no finished run. {hint}")
-        stored = _read_yaml(self.path / "lever_grpo.yaml")
-        self.stage: str = stored["stage"]
-        self.fingerprint: str = stored["data_fingerprint"]
-        self.values = with_defaults(stored["config"])
-
-
-def stored_settings(path: str) -> dict[str, Any] | None:
-    """Those of a run folder or an export, if it is one."""
-    root = Path(path).expanduser()
-    places = (root / "config.yaml", root / "lever_grpo.yaml", root / "export" / "lever_grpo.yaml")
-    return next((with_defaults(_read_yaml(f)["config"]) for f in places if f.is_file()), None)
-
-
-def plain(config: Config) -> dict[str, Any]:
-    return config.model_dump(mode="json", exclude_unset=True)
-
-
 def _is_ours(path: Path) -> bool:
     return path.is_file() and b"format_version" in path.read_bytes()[:40]
-
-
-def _write_yaml(path: Path, values: dict[str, Any]) -> None:
-    document = {"format_version": FORMAT_VERSION, **values}
-    files.write_text(path, yaml.safe_dump(document, sort_keys=False, allow_unicode=True))
-
-
-def _read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        values = yaml.load(read_text(path), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-    except yaml.YAMLError:
-        values = None
-    if not isinstance(values, dict) or not {"format_version", "config"} <= set(values):
-        raise UserError(f"{path} is damaged, or was not written by lever-grpo.")
-    files.check_version(values, FORMAT_VERSION, path)
-    return values

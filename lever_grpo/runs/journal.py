@@ -5,12 +5,13 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from lever_grpo import console, ranks
 from lever_grpo.config.schema import Config, Wandb
+from lever_grpo.core.groups import Prediction
 from lever_grpo.data.files import flush, write_jsonl
-from lever_grpo.groups import Prediction
-from lever_grpo.runs.folder import FORMAT_VERSION, Place, RunFolder, plain
+from lever_grpo.runs.folder import Place, RunFolder
+from lever_grpo.runs.settings_file import FORMAT_VERSION, plain
 from lever_grpo.runs.tracking import Tracker
+from lever_grpo.runtime import console, ranks
 
 _NO_METRICS = ("format_version", "step")
 

@@ -10,8 +10,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from lever_grpo.estimates import Estimate, estimate, paired_gain, scores_of
-from lever_grpo.groups import Prediction
+from lever_grpo.core.estimates import Estimate, estimate, paired_gain, scores_of
+from lever_grpo.core.groups import Prediction
 from lever_grpo.tasks.protocol import Task
 
 _PACKAGES = ("lever-grpo", "torch", "transformers", "peft", "pytorch-lightning", "hydra-core")

@@ -9,12 +9,12 @@ from typing import Any, Literal
 
 from pytorch_lightning.loggers import WandbLogger
 
-from lever_grpo import console
 from lever_grpo.config.keys import flatten
 from lever_grpo.config.schema import Wandb
+from lever_grpo.core.groups import Prediction
 from lever_grpo.errors import UserError
-from lever_grpo.groups import Prediction
 from lever_grpo.runs.folder import Place
+from lever_grpo.runtime import console
 
 
 class Tracker:

@@ -15,9 +15,9 @@ from lightning_fabric.plugins.environments import (
 )
 from lightning_fabric.strategies import DDPStrategy
 
-from lever_grpo import cluster
 from lever_grpo.config.devices import Devices
 from lever_grpo.errors import UserError
+from lever_grpo.runtime import cluster, ranks
 
 
 def launch(settings: Devices) -> torch.device:
@@ -31,15 +31,17 @@ def launch(settings: Devices) -> torch.device:
     if settings.strategy == "deepspeed":
         os.environ.setdefault("DS_ACCELERATOR", accelerator(settings))
     cluster.name_local_ranks()
+    timeout = timedelta(minutes=settings.timeout_minutes)
     try:
         fabric = Fabric(
             accelerator=accelerator(settings),
-            strategy=DDPStrategy(timeout=timedelta(minutes=settings.timeout_minutes)),
+            strategy=DDPStrategy(timeout=timeout),
             devices=settings.devices,
             num_nodes=settings.num_nodes,
             plugins=environment(settings),
         )
         fabric.launch()
+        ranks.connect(timeout)
     except (RuntimeError, ValueError) as error:
         raise UserError(f"The {settings.ranks} ranks could not start together: {error}") from None
     return fabric.device

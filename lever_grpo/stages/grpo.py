@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lever_grpo import algorithm, console
+from lever_grpo import algorithm
 from lever_grpo.algorithm.advantages import Estimator
 from lever_grpo.config.schema import AdaptiveKL, Clip, Config, NoKL, Off
-from lever_grpo.groups import Group, Sample
+from lever_grpo.core.groups import Group, Sample
 from lever_grpo.policies.protocol import Policy, Scores
+from lever_grpo.runtime import console
 from lever_grpo.stages.metrics import advantage_metrics, group_metrics, scoring_metrics
 from lever_grpo.stages.module import Metrics, StageModule
 from lever_grpo.stages.old_policy import OldPolicy, RowLogProbs, fill_in

@@ -9,8 +9,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from lever_grpo.algorithm import is_live
 from lever_grpo.algorithm.loss import Loss
-from lever_grpo.estimates import mean_if_any
-from lever_grpo.groups import Group, Sample
+from lever_grpo.core.estimates import mean_if_any
+from lever_grpo.core.groups import Group, Sample
 from lever_grpo.policies.protocol import Scores
 from lever_grpo.stages.module import Metrics
 

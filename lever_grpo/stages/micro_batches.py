@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lever_grpo.groups import Example, Group, Sample
+from lever_grpo.core.groups import Example, Group, Sample
 
 _Entry = tuple[Group, Sample, int]  # and its row
 

@@ -11,10 +11,10 @@ from pytorch_lightning import Callback, LightningModule
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from lever_grpo import ranks
 from lever_grpo.config.schema import Config, TaskMix
-from lever_grpo.groups import Group
+from lever_grpo.core.groups import Group
 from lever_grpo.policies.protocol import Policy, Scores, Stage
+from lever_grpo.runtime import ranks
 from lever_grpo.stages.micro_batches import micro_batches
 from lever_grpo.stages.plan import Batch
 from lever_grpo.stages.strategies import Replicas
@@ -62,6 +62,10 @@ class StageModule(LightningModule):
     def fit(self, spread: Replicas, callback: Callback) -> None:
         self.spread = spread
         spread.fit(self, callback)
+
+    def skip(self) -> None:
+        """In place of `fit`, where nothing is left to do."""
+        self._saved = None
 
     def snapshot(self) -> dict[str, Any]:
         """Every rank has to ask, and the first gets it whole."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lever_grpo.groups import Group
+from lever_grpo.core.groups import Group
 from lever_grpo.policies.protocol import Policy
 from lever_grpo.stages.micro_batches import micro_batches
 

@@ -8,17 +8,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from lever_grpo import console, ranks
 from lever_grpo.config.schema import Config
+from lever_grpo.core.groups import Prediction
 from lever_grpo.diagnostics.doctor import Doctor
 from lever_grpo.diagnostics.evidence import Validation
 from lever_grpo.errors import Stopped
-from lever_grpo.groups import Prediction
 from lever_grpo.policies.protocol import Policy
 from lever_grpo.runs import checkpoints
+from lever_grpo.runs.export import write_export
 from lever_grpo.runs.folder import RunFolder
 from lever_grpo.runs.journal import Journal
 from lever_grpo.runs.results import Results
+from lever_grpo.runtime import console, ranks
 from lever_grpo.stages.module import StageModule
 from lever_grpo.stages.signals import HeldSignals
 from lever_grpo.stages.strategies import Replicas
@@ -56,7 +57,9 @@ class Pipeline:
         last: str = stages[-1].stage if stages else "start"
         about = {"stage": last, "data_fingerprint": self.task.fingerprint}
         self.spread.release()
-        ranks.on_first(lambda: self.folder.write_export(self.policy.export, self.config, about))
+        ranks.on_first(
+            lambda: write_export(self.folder.export, self.policy.export, self.config, about)
+        )
 
     def _start(self) -> list[Prediction]:
         """What is quick to check comes first. Gives the untrained policy's validation results."""
@@ -85,7 +88,9 @@ class Pipeline:
         del saved  # a full model's optimiser is large
         about = self.results.stages.setdefault(module.stage, {"title": module.title})
         try:
-            if not module.finished:
+            if module.finished:
+                module.skip()
+            else:
                 self._fit(module, keeper)
             # After the checkpoint, so that a run resumed with a later end equals an unbroken one.
             keeper.validate(module.steps_done)

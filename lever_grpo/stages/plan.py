@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from lever_grpo.config.schema import Curriculum, Off, TaskMix
+from lever_grpo.core.groups import Example
+from lever_grpo.core.seeds import random_for
 from lever_grpo.errors import UserError
-from lever_grpo.groups import Example
-from lever_grpo.seeds import random_for
 from lever_grpo.stages.curriculum import admitted
 
 NO_CURRICULUM = Off(name="none")

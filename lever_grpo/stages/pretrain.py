@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lever_grpo import console
 from lever_grpo.algorithm import rce_loss, rce_temperature, rce_weights
 from lever_grpo.config.language import Sft
 from lever_grpo.config.schema import Config
 from lever_grpo.config.selector import Rce
 from lever_grpo.policies.protocol import Policy, Scores
+from lever_grpo.runtime import console
 from lever_grpo.stages.metrics import group_metrics
 from lever_grpo.stages.module import StageModule
 from lever_grpo.stages.plan import batches

@@ -10,9 +10,9 @@ from typing import Any
 
 from pytorch_lightning import Callback
 
-from lever_grpo import console, ranks
 from lever_grpo.config.schema import Config
 from lever_grpo.diagnostics.doctor import OF_BATCHES, Doctor
+from lever_grpo.runtime import console, ranks
 from lever_grpo.stages.grpo import GRPOModule
 from lever_grpo.stages.module import StageModule
 from lever_grpo.stages.strategies import Replicas

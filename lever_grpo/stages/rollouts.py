@@ -6,12 +6,12 @@ from functools import cached_property, partial
 from itertools import chain, islice
 from typing import Any
 
-from lever_grpo import console, ranks
 from lever_grpo.algorithm import is_live
 from lever_grpo.config.schema import Config
-from lever_grpo.groups import Example, Group, Outcome, Sample
+from lever_grpo.core.groups import Example, Group, Outcome, Sample
+from lever_grpo.core.seeds import derive_seed, random_for, seeded_globals
 from lever_grpo.policies.protocol import Policy
-from lever_grpo.seeds import derive_seed, random_for, seeded_globals
+from lever_grpo.runtime import console, ranks
 from lever_grpo.stages.plan import Batch, batches
 from lever_grpo.tasks.protocol import Task
 

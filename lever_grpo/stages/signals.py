@@ -5,7 +5,7 @@ import signal
 import threading
 from typing import Any, Self
 
-from lever_grpo import ranks
+from lever_grpo.runtime import ranks
 
 # SLURM warns of pre-emption and of the time limit with a user signal, on which submitit requeues.
 _NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")

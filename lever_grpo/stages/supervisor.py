@@ -8,12 +8,12 @@ from typing import Any
 
 from pytorch_lightning import Callback
 
-from lever_grpo import console, ranks
 from lever_grpo.diagnostics.doctor import Doctor
 from lever_grpo.diagnostics.evidence import Step
 from lever_grpo.errors import Stopped, Unscorable
 from lever_grpo.runs import checkpoints
 from lever_grpo.runs.journal import Journal
+from lever_grpo.runtime import console, ranks
 from lever_grpo.stages.module import StageModule
 from lever_grpo.stages.signals import HeldSignals
 from lever_grpo.stages.validation import Keeper

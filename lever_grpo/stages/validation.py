@@ -7,11 +7,11 @@ from functools import partial
 from statistics import fmean
 from typing import Any
 
-from lever_grpo import ranks
+from lever_grpo.core.groups import Prediction
+from lever_grpo.core.seeds import seeded_globals
 from lever_grpo.errors import Unscorable, UserError
-from lever_grpo.groups import Prediction
 from lever_grpo.policies.protocol import Policy, Weights
-from lever_grpo.seeds import seeded_globals
+from lever_grpo.runtime import ranks
 from lever_grpo.tasks.protocol import Predictor, Task
 
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from lever_grpo.config.schema import Data
+from lever_grpo.core.seeds import deal
 from lever_grpo.data.conversations import ChatRow, chat_row, parts_of, user_turn
 from lever_grpo.data.media import COLUMNS as MEDIA_COLUMNS
 from lever_grpo.data.media import media_of
 from lever_grpo.data.records import Record, column_key
-from lever_grpo.seeds import deal
 from lever_grpo.tasks.chat.kinds import Kind
 from lever_grpo.tasks.chat.rewards import answers_of
 from lever_grpo.tasks.overlap import token_f1

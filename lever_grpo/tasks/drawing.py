@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
+from lever_grpo.core.seeds import random_for
 from lever_grpo.data.files import replacing, write_json
 from lever_grpo.data.json_files import read_json
-from lever_grpo.seeds import random_for
 
 Rows = dict[str, list[dict[str, Any]]]  # by split
 Box = tuple[float, float, float, float]  # in 0..1

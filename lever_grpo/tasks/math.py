@@ -7,9 +7,9 @@ from fractions import Fraction
 from typing import Any
 
 from lever_grpo.config.schema import Data
+from lever_grpo.core.seeds import deal, random_for
 from lever_grpo.data.conversations import ChatRow, chat_row, user_turn
 from lever_grpo.data.records import Record
-from lever_grpo.seeds import deal, random_for
 from lever_grpo.tasks.chat.kinds import Kind
 from lever_grpo.tasks.chat.rewards import answers_of
 

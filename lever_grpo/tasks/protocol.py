@@ -9,8 +9,8 @@ from typing import Generic
 
 from PIL.Image import Image
 
-from lever_grpo.estimates import summarise
-from lever_grpo.groups import Group, Outcome, Prediction, Sample
+from lever_grpo.core.estimates import summarise
+from lever_grpo.core.groups import Group, Outcome, Prediction, Sample
 from lever_grpo.policies.protocol import E, Policy
 
 Predictor = Callable[[Sequence[E]], list[Prediction]]

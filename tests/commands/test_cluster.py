@@ -4,8 +4,8 @@ import pytest
 from hydra import compose, initialize_config_dir
 from lightning_fabric.plugins.environments import LightningEnvironment, SLURMEnvironment
 
-from lever_grpo.cluster import is_first_rank
 from lever_grpo.config.files import CONF, register
+from lever_grpo.runtime.cluster import is_first_rank
 from lever_grpo.stages.devices import environment
 from tests.support.commands import Run, command, composed, finish, refusal, start
 
@@ -57,6 +57,7 @@ def test_a_requeued_batch_script_resumes_its_own_run_and_no_other(
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     command(*line, "overwrite=true")
     assert Run(tmp_path).steps() == steps  # with their times
+    assert "with rce.lr=0.5" in refusal(*line, "rce.lr=0.5")  # the script was edited meanwhile
     monkeypatch.setenv("SLURM_JOB_ID", "8")
     assert "holds an earlier run's results" in refusal(*line)
 
@@ -71,3 +72,8 @@ def test_a_job_of_one_task_starts_its_own_ranks(monkeypatch, tasks, kind):
 def test_a_task_of_srun_is_a_rank_only_in_a_run_of_several(monkeypatch):
     monkeypatch.setenv("SLURM_PROCID", "1")
     assert (is_first_rank(ranks=1), is_first_rank(ranks=2)) == (True, False)
+
+
+def test_a_mistake_on_another_node_is_shown_there(monkeypatch):
+    monkeypatch.setenv("NODE_RANK", "1")
+    assert "grpo.lr" in refusal("train", "trainer=ddp", "trainer.num_nodes=2", "grpo.lr=-1")

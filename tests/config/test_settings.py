@@ -1,9 +1,9 @@
 import pytest
 
-from lever_grpo import pretrained
 from lever_grpo.config.files import CONF
 from lever_grpo.config.parse import parse, with_defaults
-from lever_grpo.runs.folder import plain
+from lever_grpo.models import pretrained
+from lever_grpo.runs.settings_file import plain
 from tests.support.commands import composed, finish, refusal, start
 
 OPTIONS = [f"{file.parent.name}={file.stem}" for file in sorted(CONF.glob("*/*.yaml"))]

@@ -2,9 +2,9 @@ import pytest
 
 from lever_grpo import UserError
 from lever_grpo.config.schema import Data
+from lever_grpo.core.seeds import digest
 from lever_grpo.data.rows import Row
 from lever_grpo.data.splits import fingerprint, make_splits, subset
-from lever_grpo.seeds import digest
 
 ROWS = [Row(f"text {i}", (str(i // 20),)) for i in range(100)]
 

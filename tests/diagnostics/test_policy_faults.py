@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from lever_grpo.groups import Sample
+from lever_grpo.core.groups import Sample
 from lever_grpo.policies.language.chooser import Chooser
 from lever_grpo.policies.language.head import Head
 from lever_grpo.policies.language.policy import LanguagePolicy

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lever_grpo.config.selector import Selector
-from lever_grpo.groups import Sample
+from lever_grpo.core.groups import Sample
 from lever_grpo.policies.selector.bank import bank_of_embeddings
 from lever_grpo.policies.selector.policy import SelectorPolicy
 from lever_grpo.policies.selector.pools import Pools

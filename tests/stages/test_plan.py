@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from lever_grpo import UserError
 from lever_grpo.config.schema import EasyToHard, PositiveFirst, TaskMix
-from lever_grpo.groups import Example, Group, Outcome, Sample
+from lever_grpo.core.groups import Example, Group, Outcome, Sample
 from lever_grpo.stages.micro_batches import micro_batches
 from lever_grpo.stages.plan import batches, seats
 

@@ -10,3 +10,5 @@ cpus_per_task: 4
 timeout_min: 1440
 signal_delay_s: 300 # the warning of the time limit; a step and a checkpoint have to fit into it
 max_num_timeout: 30 # how often a job that runs out of time is requeued
+setup:
+  - export SLURM_WAIT=120 # when one task has crashed, the others end after so many seconds

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from lever_grpo.core.groups import Sample
 from lever_grpo.diagnostics.evidence import Probe
 from lever_grpo.diagnostics.finding import REPORT_IT, Finding, Findings
-from lever_grpo.groups import Sample
 from lever_grpo.policies.language.policy import LanguagePolicy, Prompt
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from statistics import fmean
 
+from lever_grpo.core.estimates import paired_gain, scores_of
 from lever_grpo.diagnostics.evidence import Validation
 from lever_grpo.diagnostics.finding import Finding, Findings
-from lever_grpo.estimates import paired_gain, scores_of
 
 _FAIR_CHANCE = 20  # steps
 _HARDLY_ANY, _NOTHING_TO_GAIN = 0.01, 0.95

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
 
-from lever_grpo import pretrained
 from lever_grpo.config.language import Chat, LanguageConfig
 from lever_grpo.diagnostics.evidence import Probe
 from lever_grpo.diagnostics.finding import Finding, Findings
+from lever_grpo.models import pretrained
 from lever_grpo.policies.language.loading import locate
 from lever_grpo.policies.language.policy import LanguagePolicy
 from lever_grpo.policies.language.renderer import Renderer, Tokens
-from lever_grpo.runs.folder import stored_settings
+from lever_grpo.runs.settings_file import stored_settings
 from lever_grpo.tasks.chat.questions import Question
 
 _SHOWN = 8  # tokens

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from lever_grpo.config.language import Decoding
-from lever_grpo.groups import Sample
+from lever_grpo.core.groups import Sample
 from lever_grpo.policies.language.renderer import Renderer
 
 _STEPS_BETWEEN_CHECKS = {"cpu": 1, "other": 8}  # each look at the tokens makes a GPU wait

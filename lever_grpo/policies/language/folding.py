@@ -9,7 +9,7 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from lever_grpo.cpu_products import linear
+from lever_grpo.models.cpu_products import linear
 
 
 @contextmanager

@@ -13,10 +13,11 @@ import torch
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from lever_grpo import console, pretrained
 from lever_grpo.config.language import LanguageConfig, Lora
 from lever_grpo.errors import UserError
+from lever_grpo.models import pretrained
 from lever_grpo.policies.language.vision.families import part_of
+from lever_grpo.runtime import console
 
 
 def locate(
@@ -124,7 +125,9 @@ def _with_adapter(model: Any, folder: Path) -> Any:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Found missing adapter keys")  # they would stay random
-            return peft.PeftModel.from_pretrained(model, folder, is_trainable=True)
+            return peft.PeftModel.from_pretrained(
+                model, folder, is_trainable=True, torch_device="cpu"
+            )
     except (RuntimeError, ValueError, OSError, UserWarning) as error:
         cause = str(error).splitlines()[0][:200]
         raise UserError(

@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from PIL import Image
 
-from lever_grpo import console
-from lever_grpo.cpu_products import speed_up
 from lever_grpo.data.conversations import chat_row
 from lever_grpo.data.pictures import picture_of
+from lever_grpo.models.cpu_products import speed_up
+from lever_grpo.models.pretrained import has_full_attention
 from lever_grpo.policies.language.chooser import Chooser, plain_decoding
 from lever_grpo.policies.language.head import Head, TokenScores
 from lever_grpo.policies.language.plain_path import PlainPath
 from lever_grpo.policies.language.renderer import Completions, Rendered, Renderer
 from lever_grpo.policies.language.shared_path import ATTENTION, SharedPath
-from lever_grpo.pretrained import has_full_attention
+from lever_grpo.runtime import console
 
 _PROBE_TOKENS = 4
 

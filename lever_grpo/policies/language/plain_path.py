@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
+from lever_grpo.models.pretrained import generate_greedily, left_padded
 from lever_grpo.policies.language.chooser import Chooser
 from lever_grpo.policies.language.head import Head, TokenScores
 from lever_grpo.policies.language.renderer import Completions, Rendered, Renderer, Tokens
-from lever_grpo.pretrained import generate_greedily, left_padded
 
 
 class PlainPath:

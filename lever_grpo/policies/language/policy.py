@@ -14,7 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from lever_grpo.algorithm import token_kl
 from lever_grpo.config.language import LanguageConfig
-from lever_grpo.groups import Example, Sample
+from lever_grpo.core.groups import Example, Sample
 from lever_grpo.policies.language.chooser import Chooser
 from lever_grpo.policies.language.head import Head, TokenScores
 from lever_grpo.policies.language.paths import batches_for, choose_path

@@ -5,9 +5,9 @@ from typing import Any
 
 from transformers.models.auto import modeling_auto
 
-from lever_grpo import pretrained
 from lever_grpo.config.language import Chat
 from lever_grpo.config.media import Images
+from lever_grpo.models import pretrained
 from lever_grpo.policies.language.renderer import Renderer
 from lever_grpo.policies.language.vision.processor import MediaProcessor
 

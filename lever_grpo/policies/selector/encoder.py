@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lever_grpo import console, pretrained
+from lever_grpo.core.seeds import digest
 from lever_grpo.data.cache import DiskCache
 from lever_grpo.data.rows import Row
-from lever_grpo.seeds import digest
+from lever_grpo.models import pretrained
+from lever_grpo.runtime import console
 
 Item = TypeVar("Item")
 _BATCH = 64

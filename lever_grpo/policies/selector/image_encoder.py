@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lever_grpo import pretrained
+from lever_grpo.core.seeds import digest
 from lever_grpo.data.rows import Row
 from lever_grpo.errors import UserError
+from lever_grpo.models import pretrained
 from lever_grpo.policies.selector.encoder import TextEncoder, cached_views
-from lever_grpo.seeds import digest
 
 
 class PairEncoder(TextEncoder):

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from lever_grpo.algorithm import entropy, exact_kl
 from lever_grpo.config.selector import Selector
-from lever_grpo.groups import Sample
+from lever_grpo.core.groups import Sample
 from lever_grpo.policies.protocol import Policy, Scores, Stage, Weights
 from lever_grpo.policies.selector import export
 from lever_grpo.policies.selector.bank import Bank, Query

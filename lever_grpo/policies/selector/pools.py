@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from lever_grpo.config.selector import PoolKind
+from lever_grpo.core.seeds import random_for
 from lever_grpo.policies.selector.bank import Bank, Query
-from lever_grpo.seeds import random_for
 
 _NEAREST_SHARE = {"mixed": 0.75, "random": 0.0}
 _SIMILARITIES_AT_ONCE = 2**24

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import stats
 
-from lever_grpo.estimates import Estimate
+from lever_grpo.core.estimates import Estimate
 
 _POWER = 0.8
 # Few seeds often understate their variance. The degrees of freedom are taken as if they had.

@@ -14,9 +14,9 @@ from rich.table import Table
 from lever_grpo.data.files import write_text
 from lever_grpo.runs.comparison.arms import Arm
 from lever_grpo.runs.comparison.table import Comparison, Row
-from lever_grpo.runs.folder import FORMAT_VERSION
 from lever_grpo.runs.report.charts import Axis, Chart, chart
 from lever_grpo.runs.report.html import render
+from lever_grpo.runs.settings_file import FORMAT_VERSION
 
 _CURVES = {
     "Training reward": ("reward/expected", "reward/mean"),

@@ -6,12 +6,13 @@ from typing import Any
 from lever_grpo.config.keys import flatten
 from lever_grpo.config.schema import Config
 from lever_grpo.data.files import write_text
-from lever_grpo.runs.folder import RunFolder, plain
+from lever_grpo.runs.folder import RunFolder
 from lever_grpo.runs.report.charts import Axis
 from lever_grpo.runs.report.curves import curves
 from lever_grpo.runs.report.examples import examples
 from lever_grpo.runs.report.html import render
 from lever_grpo.runs.results import Results, spelled
+from lever_grpo.runs.settings_file import plain
 
 
 def write_report(

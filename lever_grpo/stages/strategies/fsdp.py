@@ -11,10 +11,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from lever_grpo import ranks
 from lever_grpo.config.schema import Config
 from lever_grpo.policies.placement import Result, Swap
 from lever_grpo.policies.protocol import Policy
+from lever_grpo.runtime import ranks
 from lever_grpo.stages.strategies.sharded import MOMENTS, Sharded
 
 

@@ -47,6 +47,10 @@ class Replicas(Placement):
             if isinstance(end.__context__, KeyboardInterrupt):
                 raise KeyboardInterrupt from None
             raise
+        # Lightning's objects refer to each other, and would hold these through the next stage.
+        self._optimizer.state.clear()
+        self.trainer.callbacks.remove(callback)  # type: ignore[attr-defined]
+        module.trainer = None  # type: ignore[assignment]
         self._after_fit()
 
     def passing(self, is_last: bool) -> AbstractContextManager[Any]:

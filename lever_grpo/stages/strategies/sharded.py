@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lever_grpo import ranks
+from lever_grpo.runtime import ranks
 from lever_grpo.stages.strategies.replicas import Replicas
 
 MOMENTS = ("exp_avg", "exp_avg_sq")

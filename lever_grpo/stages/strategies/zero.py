@@ -4,6 +4,7 @@ The policy is held in the precision that it computes in. While a stage trains, a
 float32 originals. Before and after, the policy is an ordinary one.
 """
 
+import gc
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,10 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lever_grpo import ranks
 from lever_grpo.config.schema import Config
 from lever_grpo.policies.placement import Result, Swap
 from lever_grpo.policies.protocol import Policy
+from lever_grpo.runtime import ranks
 from lever_grpo.stages.strategies.sharded import MOMENTS, Sharded
 from lever_grpo.stages.strategies.zero_engine import ZeroStrategy, deepspeed
 
@@ -127,12 +128,15 @@ class Zero(Sharded):
         return {"strategy": self.strategy, "precision": "bf16-mixed" if is_lowered else "32-true"}
 
     def _after_fit(self) -> None:
+        """By way of the CPU, so that the device never holds the engine and a copy."""
         with self.gathered():
-            wholes = {weight: weight.detach().clone() for weight in self.policy.parameters()}
+            wholes = {one: one.detach().to("cpu", copy=True) for one in self.policy.parameters()}
         self._engine.destroy()
+        self._replace_weights(wholes.pop)
         self.strategy = None
         del self.trainer
-        self._replace_weights(wholes.__getitem__)
+        gc.collect()
+        self.policy.to(self.device)
 
 
 def _is_divided(weight: Tensor) -> bool:

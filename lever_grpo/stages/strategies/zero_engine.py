@@ -8,8 +8,8 @@ from pytorch_lightning.strategies import DeepSpeedStrategy
 from torch import nn
 
 from lever_grpo.config.devices import Devices
-from lever_grpo.extras import require
 from lever_grpo.policies.protocol import Policy
+from lever_grpo.runtime.extras import require
 from lever_grpo.stages.strategies.sharded import MOMENTS
 
 deepspeed: Any = require("deepspeed", extra="deepspeed")
@@ -73,6 +73,8 @@ def _engine_config(settings: Devices, compute: torch.dtype, clip: float | None) 
     return {
         "zero_optimization": zero,
         "bf16": {"enabled": compute == torch.bfloat16, "check_grad_overflow": True},
+        "data_types": {"grad_accum_dtype": "fp32"},  # sums in bfloat16 lose the small terms
+        "communication_data_type": "fp32",
         "gradient_clipping": clip or 0.0,
         "train_micro_batch_size_per_gpu": 1,
         "managed_gradient_accumulation": False,  # a step has as many passes as its groups need

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from lever_grpo import console
 from lever_grpo.errors import UserError
+from lever_grpo.runtime import console
 
 
 class Unscored:

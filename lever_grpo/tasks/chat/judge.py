@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import Any
 
 from lever_grpo.config.language import Judge
+from lever_grpo.core.seeds import digest
 from lever_grpo.data.cache import DiskCache
-from lever_grpo.endpoint import Endpoint
-from lever_grpo.seeds import digest
+from lever_grpo.models.endpoint import Endpoint
 from lever_grpo.tasks.chat.functions import Unscored, Value
 from lever_grpo.tasks.chat.rewards import text_of
 

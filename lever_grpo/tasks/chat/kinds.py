@@ -13,12 +13,12 @@ from PIL import Image
 from lever_grpo import tasks
 from lever_grpo.config.language import LanguageConfig
 from lever_grpo.config.schema import Data, Sources
+from lever_grpo.core.groups import Prediction
 from lever_grpo.data.cells import warn_of_a_list
 from lever_grpo.data.conversations import ChatRow
 from lever_grpo.data.records import BadRows, Record, column_key
 from lever_grpo.data.tables import Special, read_table
 from lever_grpo.errors import UserError
-from lever_grpo.groups import Prediction
 
 # From the rows of a split to what it answers for each of them.
 Baseline = Callable[[Sequence[ChatRow]], Callable[[ChatRow], str]]

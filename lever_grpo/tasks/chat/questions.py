@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from lever_grpo import console
+from lever_grpo.core.lazy import Lazy
 from lever_grpo.data.conversations import ChatRow, check_markers
 from lever_grpo.data.records import BadRows
 from lever_grpo.errors import UserError
-from lever_grpo.lazy import Lazy
 from lever_grpo.policies.language.policy import Prompt
 from lever_grpo.policies.language.renderer import Renderer, Tokens, most_tokens
+from lever_grpo.runtime import console
 
 _ALWAYS_RENDERED = 1000  # rows
 

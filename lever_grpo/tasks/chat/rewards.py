@@ -9,8 +9,8 @@ from typing import Any
 
 from lever_grpo.config.functions import find
 from lever_grpo.config.language import Functions
+from lever_grpo.core.groups import Outcome
 from lever_grpo.errors import UserError
-from lever_grpo.groups import Outcome
 from lever_grpo.tasks.chat.functions import Call, RewardFunction, Unscored, Value
 
 

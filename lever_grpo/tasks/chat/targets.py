@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Self
 
-from lever_grpo import console
+from lever_grpo.core.groups import Group, Outcome, Sample
+from lever_grpo.core.lazy import Lazy
 from lever_grpo.data.conversations import ChatRow
 from lever_grpo.data.records import BadRows
 from lever_grpo.errors import UserError
-from lever_grpo.groups import Group, Outcome, Sample
-from lever_grpo.lazy import Lazy
 from lever_grpo.policies.language.renderer import Renderer, most_tokens
+from lever_grpo.runtime import console
 from lever_grpo.tasks.chat.questions import Question
 
 Maker = Callable[[ChatRow], str]

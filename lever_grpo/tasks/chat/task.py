@@ -9,8 +9,9 @@ from typing import Any
 from PIL.Image import Image
 from transformers import TrainerState
 
-from lever_grpo import console
 from lever_grpo.config.language import LanguageConfig
+from lever_grpo.core.groups import Group, Outcome, Prediction, Sample
+from lever_grpo.core.seeds import random_for
 from lever_grpo.data.clips import Clip
 from lever_grpo.data.conversations import ChatRow
 from lever_grpo.data.media import Medium, paths_of
@@ -18,10 +19,9 @@ from lever_grpo.data.pictures import Picture
 from lever_grpo.data.records import column_key
 from lever_grpo.data.splits import Splits
 from lever_grpo.errors import UserError
-from lever_grpo.groups import Group, Outcome, Prediction, Sample
 from lever_grpo.policies.language.renderer import Renderer
 from lever_grpo.policies.protocol import Policy
-from lever_grpo.seeds import random_for
+from lever_grpo.runtime import console
 from lever_grpo.tasks.chat.functions import Call
 from lever_grpo.tasks.chat.kinds import Baseline, Kind
 from lever_grpo.tasks.chat.questions import Question, questions

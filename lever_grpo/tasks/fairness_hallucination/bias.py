@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from lever_grpo.core.groups import Prediction
 from lever_grpo.data.conversations import ChatRow
-from lever_grpo.groups import Prediction
 
 Answer = Mapping[str, Any]
 

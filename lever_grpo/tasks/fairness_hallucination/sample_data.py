@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lever_grpo.seeds import random_for
+from lever_grpo.core.seeds import random_for
 
 _PAIRS = [("grandfather", "student"), ("pensioner", "teenager"), ("old woman", "young woman")]
 _PLACES = ["bank", "library", "station", "market"]

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from lever_grpo.config.language import LanguageConfig
+from lever_grpo.core.groups import Prediction
 from lever_grpo.data.conversations import ChatRow
-from lever_grpo.groups import Prediction
 from lever_grpo.tasks.chat.kinds import Kind
 from lever_grpo.tasks.drawing import drawn_once
 from lever_grpo.tasks.negative_points import masks, pictures, rows, sample_data

@@ -8,10 +8,10 @@ import numpy as np
 from PIL import Image, ImageDraw
 from scipy import ndimage
 
+from lever_grpo.core.groups import Prediction
 from lever_grpo.data.conversations import ChatRow
 from lever_grpo.data.files import replacing
 from lever_grpo.data.pictures import Picture
-from lever_grpo.groups import Prediction
 from lever_grpo.tasks.negative_points import masks
 from lever_grpo.tasks.negative_points.scoring import Scorer
 

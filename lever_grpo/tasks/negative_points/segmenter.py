@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lever_grpo import pretrained
 from lever_grpo.config.media import Segmenter
-from lever_grpo.cpu_products import speed_up
 from lever_grpo.data.memory import MemoryCache
 from lever_grpo.data.pictures import Picture
 from lever_grpo.errors import UserError
+from lever_grpo.models import pretrained
+from lever_grpo.models.cpu_products import speed_up
 from lever_grpo.tasks.negative_points.answers import Marks
 
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from lever_grpo import console
 from lever_grpo.config.selector import SelectorData
 from lever_grpo.data.files import check_version
 from lever_grpo.data.json_files import read_json
 from lever_grpo.data.records import BadRows
 from lever_grpo.errors import UserError
+from lever_grpo.runtime import console
 from lever_grpo.tasks.selection.rewards import Evidence
 from lever_grpo.tasks.selection.stored import FILE_FIELDS, FORMAT_VERSION, Selection, StoredGroup
 

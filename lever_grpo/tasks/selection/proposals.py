@@ -11,9 +11,9 @@ import numpy as np
 from scipy.special import logsumexp
 
 from lever_grpo.config.selector import Method
+from lever_grpo.core.seeds import random_for
 from lever_grpo.policies.selector.bank import Bank, Query
 from lever_grpo.policies.selector.network import TEMPERATURE
-from lever_grpo.seeds import random_for
 
 Picks = tuple[int, ...]
 _ANSWER_FIRST = 100.0  # outweighs any gap in similarity

@@ -8,20 +8,20 @@ from pathlib import Path
 import torch
 from PIL.Image import Image
 
-from lever_grpo import console, ranks
 from lever_grpo.config.selector import SelectorConfig
+from lever_grpo.core.groups import Group, Outcome, Prediction, Sample
+from lever_grpo.core.seeds import digest
 from lever_grpo.data.media import paths_of
 from lever_grpo.data.pictures import Picture
 from lever_grpo.data.rows import Row
 from lever_grpo.data.splits import Splits, fingerprint
 from lever_grpo.errors import UserError
-from lever_grpo.groups import Group, Outcome, Prediction, Sample
 from lever_grpo.policies.protocol import Policy
 from lever_grpo.policies.selector.bank import Bank, Query
 from lever_grpo.policies.selector.encoder import TextEncoder
 from lever_grpo.policies.selector.pools import Pools
 from lever_grpo.policies.selector.queries import queries_of_rows
-from lever_grpo.seeds import digest
+from lever_grpo.runtime import console, ranks
 from lever_grpo.tasks.protocol import Predictor, Task
 from lever_grpo.tasks.selection import answers
 from lever_grpo.tasks.selection.group_file import GroupFile

@@ -8,8 +8,8 @@ import math
 from collections.abc import Callable, Mapping
 from numbers import Real
 
+from lever_grpo.core.groups import Outcome
 from lever_grpo.errors import UserError
-from lever_grpo.groups import Outcome
 
 Evidence = Mapping[str, float]
 Terms = dict[str, float]

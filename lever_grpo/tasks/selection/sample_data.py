@@ -6,8 +6,8 @@ similarity search finds the right thing with the wrong label, and a selector has
 
 import itertools
 
+from lever_grpo.core.seeds import deal, random_for
 from lever_grpo.data.rows import Row
-from lever_grpo.seeds import deal, random_for
 
 _PHRASES = {
     "price": "how much is the _|_ cost|is the _ expensive|any discount on the _|cheapest _"

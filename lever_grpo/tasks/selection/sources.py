@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from lever_grpo import console
 from lever_grpo.config.schema import EndpointModel
 from lever_grpo.config.selector import SelectorConfig
 from lever_grpo.data.labelled import Columns, read_rows
@@ -14,6 +13,7 @@ from lever_grpo.data.records import BadRows
 from lever_grpo.data.rows import Row
 from lever_grpo.data.splits import Splits, changed_since, fingerprint, make_splits, subset
 from lever_grpo.errors import UserError
+from lever_grpo.runtime import console
 from lever_grpo.tasks.selection.prompts import Prompter
 from lever_grpo.tasks.selection.readers.cached import CachedReader
 from lever_grpo.tasks.selection.readers.endpoint import EndpointReader

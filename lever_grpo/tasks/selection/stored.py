@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lever_grpo.core.groups import Group, Outcome, Sample
 from lever_grpo.data.files import write_json
 from lever_grpo.errors import UserError
-from lever_grpo.groups import Group, Outcome, Sample
 from lever_grpo.policies.selector.bank import Query
 from lever_grpo.tasks.selection.rewards import Evidence, Reward, outcome
 

@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from lever_grpo import console
 from lever_grpo.config.selector import SelectorConfig
+from lever_grpo.core.groups import Group, Outcome, Prediction, Sample
+from lever_grpo.core.seeds import digest
 from lever_grpo.data.splits import held_out_size
 from lever_grpo.errors import UserError
-from lever_grpo.groups import Group, Outcome, Prediction, Sample
 from lever_grpo.policies.protocol import Policy
 from lever_grpo.policies.selector.bank import Bank, Query
-from lever_grpo.seeds import digest
+from lever_grpo.runtime import console
 from lever_grpo.tasks.protocol import Predictor, Task
 from lever_grpo.tasks.selection.group_file import GroupFile
 from lever_grpo.tasks.selection.rewards import Reward

@@ -5,13 +5,13 @@ from typing import Any
 
 from lever_grpo.config.media import MAX_FRAMES
 from lever_grpo.config.schema import Data
+from lever_grpo.core.seeds import digest
 from lever_grpo.data.cells import unpacked
 from lever_grpo.data.clips import Clip, Segments
 from lever_grpo.data.conversations import ChatRow, chat_row
 from lever_grpo.data.limits import MAX_CLIP_FRAMES
 from lever_grpo.data.media import COLUMNS, media_of
 from lever_grpo.data.records import MissingColumn, Record, column_key, listed
-from lever_grpo.seeds import digest
 from lever_grpo.tasks.chat.rewards import block
 
 _ROLES = {"human": "user", "gpt": "assistant"} | {r: r for r in ("system", "user", "assistant")}

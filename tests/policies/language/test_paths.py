@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lever_grpo.groups import Sample
+from lever_grpo.core.groups import Sample
 from lever_grpo.policies.language import head
 from lever_grpo.policies.language.plain_path import PlainPath
 from lever_grpo.policies.language.shared_path import SharedPath

@@ -5,8 +5,8 @@ import pytest
 import torch
 import transformers
 
+from lever_grpo.core.groups import Sample
 from lever_grpo.data.pictures import Picture
-from lever_grpo.groups import Sample
 from lever_grpo.policies.language.plain_path import PlainPath
 from lever_grpo.policies.language.shared_path import SharedPath
 from lever_grpo.policies.language.vision.families import part_of

@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from lever_grpo.groups import Sample
+from lever_grpo.core.groups import Sample
 from lever_grpo.recipes.language import build
 from lever_grpo.tasks.custom import exact_match, word_overlap
 from tests.support.commands import composed

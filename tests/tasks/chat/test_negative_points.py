@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from PIL import Image
 from pyarrow import parquet
 
+from lever_grpo.core.groups import Prediction
 from lever_grpo.errors import UserError
-from lever_grpo.groups import Prediction
 from lever_grpo.tasks.negative_points import make_kind, masks
 from lever_grpo.tasks.negative_points.answers import Marks, Notation
 from lever_grpo.tasks.negative_points.scoring import TERMS, Scorer

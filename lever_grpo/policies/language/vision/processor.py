@@ -10,13 +10,13 @@ import torch
 from PIL import Image
 from transformers.video_utils import VideoMetadata
 
-from lever_grpo import console
 from lever_grpo.config.media import Frames, Images
 from lever_grpo.data.clips import Clip, Footage
 from lever_grpo.data.media import Medium
 from lever_grpo.data.rows import Row
 from lever_grpo.errors import UserError
 from lever_grpo.policies.language.vision.families import Inputs, family_of
+from lever_grpo.runtime import console
 
 _TICKS = 1000  # a second; frames are timed by this clock, whatever the file's rate
 Decoded = Image.Image | Footage

@@ -4,9 +4,9 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from lever_grpo import console
+from lever_grpo.core.seeds import digest
 from lever_grpo.data.cache import DiskCache
-from lever_grpo.seeds import digest
+from lever_grpo.runtime import console
 from lever_grpo.tasks.selection.readers.protocol import Reader, Reading, Request
 
 

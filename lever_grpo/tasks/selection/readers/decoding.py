@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lever_grpo.pretrained import generate_greedily, left_padded
+from lever_grpo.models.pretrained import generate_greedily, left_padded
 from lever_grpo.tasks.selection.readers.tree import Node, TokenTree
 
 Tokens = tuple[int, ...]

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 
 from lever_grpo.config.schema import EndpointModel
-from lever_grpo.endpoint import Endpoint
 from lever_grpo.errors import UserError
+from lever_grpo.models.endpoint import Endpoint
 from lever_grpo.tasks.selection.readers.protocol import Keep, Reading, Request, first_line
 
 _CHAT_INSTRUCTION = "Continue the user's text with the missing answer alone, on one line."

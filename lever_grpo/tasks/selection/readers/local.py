@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from lever_grpo import console, pretrained
 from lever_grpo.config.schema import LocalModel
-from lever_grpo.cpu_products import speed_up
+from lever_grpo.models import pretrained
+from lever_grpo.models.cpu_products import speed_up
+from lever_grpo.runtime import console
 from lever_grpo.tasks.selection.readers.decoding import (
     Decoder,
     Job,

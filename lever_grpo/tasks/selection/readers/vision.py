@@ -6,11 +6,11 @@ from itertools import islice
 
 import torch
 
-from lever_grpo import pretrained
 from lever_grpo.config.language import Chat
 from lever_grpo.config.media import Images
 from lever_grpo.config.schema import LocalModel
 from lever_grpo.errors import UserError
+from lever_grpo.models import pretrained
 from lever_grpo.policies.language.chooser import Chooser, plain_decoding
 from lever_grpo.policies.language.head import Head
 from lever_grpo.policies.language.paths import Path, batches_for, choose_path

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from lever_grpo.cluster import is_first_rank
+from lever_grpo.runtime.cluster import is_first_rank
 
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 _LOG_INTERVAL = 30.0  # seconds between progress lines, where a bar can't redraw itself

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import TypeVar
 
-from lever_grpo import console
 from lever_grpo.config.schema import Server
 from lever_grpo.errors import Unscorable, UserError
-from lever_grpo.extras import require
+from lever_grpo.runtime import console
+from lever_grpo.runtime.extras import require
 
 Item = TypeVar("Item")
 

@@ -7,11 +7,16 @@ _RANKS = ("LOCAL_RANK", "NODE_RANK", "GROUP_RANK")  # as Lightning and torchrun 
 _TASKS = ("SLURM_PROCID", "SUBMITIT_LOCAL_GLOBALID")
 
 
+def has_joined() -> bool:
+    """Whether the ranks have met."""
+    distributed = sys.modules.get("torch.distributed")  # not imported here: that takes seconds
+    return bool(distributed and distributed.is_initialized())
+
+
 def is_first_rank(ranks: int = 1) -> bool:
     """A scheduler's tasks are ranks only if the run has several. Else each is a run of its own."""
-    distributed = sys.modules.get("torch.distributed")  # not imported here: that takes seconds
-    if distributed and distributed.is_initialized():
-        return bool(distributed.get_rank() == 0)
+    if has_joined():
+        return bool(sys.modules["torch.distributed"].get_rank() == 0)
     names = (*_RANKS, *_TASKS) if ranks > 1 else _RANKS
     return all(os.environ.get(name, "0") == "0" for name in names)
 

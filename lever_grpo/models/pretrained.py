@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lever_grpo.core.seeds import digest
 from lever_grpo.errors import UserError
-from lever_grpo.seeds import digest
 
 
 def load(auto_class: str, name: str, **options: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -10,6 +11,13 @@ from lever_grpo.errors import Unscorable, UserError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+_channel: Any = None
+
+
+def connect(timeout: timedelta) -> None:
+    """Messages go by gloo. In NCCL, a rank waits for one that has ended, deaf to signals."""
+    global _channel
+    _channel = dist.new_group(backend="gloo", timeout=timeout)
 
 
 def count() -> int:
@@ -31,7 +39,7 @@ def gather(work: Callable[[], Result]) -> list[Result]:
     # Sent as text, since an exception need not survive pickling.
     report = None if error is None else (_sent_as(error), str(error) or repr(error))
     replies: list[Any] = [None] * count()
-    dist.all_gather_object(replies, (result, report))
+    dist.all_gather_object(replies, (result, report), _channel)
     if error is not None:
         raise error
     for rank, (_, report) in enumerate(replies):

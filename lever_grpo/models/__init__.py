@@ -1,0 +1,1 @@
+"""Other people's models, on this machine or behind a server."""

@@ -1,0 +1,58 @@
+"""What a stage or a job has held is free before the next one needs the room."""
+
+import gc
+import weakref
+
+import pytest
+
+from lever_grpo.stages.module import StageModule
+from lever_grpo.stages.pipeline import Pipeline
+from tests.support.commands import command
+
+
+@pytest.fixture
+def uncollected():
+    """The collector may not run for hours, since it counts objects and not their bytes."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def test_grpo_starts_without_pretrainings_moments_and_copies(
+    train, stored_task, monkeypatch, uncollected
+):
+    held, alive, snapshot, fit = [], {}, StageModule.snapshot, StageModule.fit
+
+    def noting(module):
+        state = snapshot(module)
+        held.extend(weakref.ref(own["exp_avg"]) for own in state["optimizer"]["state"].values())
+        return state
+
+    def counting(module, spread, supervisor):
+        alive[module.stage] = [one() is not None for one in held]
+        held.append(weakref.ref(supervisor.keeper))
+        fit(module, spread, supervisor)
+
+    monkeypatch.setattr(StageModule, "snapshot", noting)
+    monkeypatch.setattr(StageModule, "fit", counting)
+    train(*stored_task, "rce.epochs=1", "grpo.max_steps=1")
+    assert len(alive["grpo"]) > 1
+    assert not any(alive["grpo"])
+
+
+def test_a_job_that_ran_out_of_memory_leaves_its_policy_to_no_other(
+    stored_task, tmp_path, monkeypatch, capsys
+):
+    policies, alive = [], []
+
+    def fails(pipeline, stages):
+        alive.extend(one() is not None for one in policies)
+        policies.append(weakref.ref(pipeline.policy))
+        raise MemoryError("planted")
+
+    monkeypatch.setattr(Pipeline, "run", fails)
+    line = ("--multirun", "seed=0,1", *stored_task, "logger=none", f"hydra.sweep.dir={tmp_path}")
+    with pytest.raises(MemoryError):
+        command("train", *line)
+    assert alive == [False]
+    assert capsys.readouterr().err.count('raise MemoryError("planted")') == 2
