@@ -40,10 +40,12 @@ def main(
     What `run` returns is what a sweeper such as Optuna's maximises.
     """
     register()
+    cluster.note_given_gpus()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra's own errors reach the handler below
 
     @hydra.main(config_path=str(CONF), config_name=config_name, version_base="1.3")
     def start(composed: DictConfig) -> float | None:
+        cluster.keep_to_given_gpus()
         try:
             return run(_job(composed, naming))
         except Exception as error:

@@ -5,6 +5,7 @@ import sys
 
 _RANKS = ("LOCAL_RANK", "NODE_RANK", "GROUP_RANK")  # as Lightning and torchrun name them
 _TASKS = ("SLURM_PROCID", "SUBMITIT_LOCAL_GLOBALID")
+_VISIBLE, _GIVEN = "CUDA_VISIBLE_DEVICES", "LEVER_GRPO_GIVEN_GPUS"
 
 
 def has_joined() -> bool:
@@ -39,6 +40,17 @@ def name_local_ranks() -> None:
         os.environ["LOCAL_RANK"] = os.environ["SUBMITIT_LOCAL_LOCALID"]
         port = 20_000 + int(os.environ["SUBMITIT_LOCAL_JOB_ID"]) % 10_000
         os.environ.setdefault("MASTER_PORT", str(port))
+
+
+def note_given_gpus() -> None:
+    if _VISIBLE in os.environ:
+        os.environ[_GIVEN] = os.environ[_VISIBLE]
+
+
+def keep_to_given_gpus() -> None:
+    """Submitit's local executor hands out a machine's first GPUs, which may be someone else's."""
+    if os.environ.get("SUBMITIT_EXECUTOR") == "local" and _GIVEN in os.environ:
+        os.environ[_VISIBLE] = os.environ[_GIVEN]
 
 
 def slurm_job() -> str | None:

@@ -1,5 +1,7 @@
 """Jobs that a scheduler starts, stops and starts again."""
 
+import os
+
 import pytest
 from hydra import compose, initialize_config_dir
 from lightning_fabric.plugins.environments import LightningEnvironment, SLURMEnvironment
@@ -15,6 +17,7 @@ import itertools, os, pathlib, signal
 calls = itertools.count()
 
 def f(rewards):
+    assert "SUBMITIT_EXECUTOR" not in os.environ or os.environ["CUDA_VISIBLE_DEVICES"] == "6,7"
     mark = pathlib.Path(__file__ + os.environ.get("SUBMITIT_LOCAL_GLOBALID", ""))
     if next(calls) == 40 and not mark.exists():
         mark.touch()
@@ -29,7 +32,9 @@ def test_submitit_starts_the_ranks_and_a_preempted_job_goes_on(train, stored_tas
     settings = (*stored_task, "advantage=centered", f"advantage.name={tmp_path}/own.py:f")
     settings += ("rce.epochs=1", "grpo.epochs=1", "logger=none", "overwrite=true")
     job = ("hydra/launcher=local", "trainer=ddp", "trainer.accelerator=cpu")
-    finish(start("train", "--multirun", *settings, *job, f"hydra.sweep.dir={tmp_path}/sweep"))
+    job += (f"hydra.sweep.dir={tmp_path}/sweep",)
+    given = os.environ | {"CUDA_VISIBLE_DEVICES": "6,7"}
+    finish(start("train", "--multirun", *settings, *job, env=given))
     run, whole = Run(tmp_path / "sweep" / "0"), train(*settings)
     [log] = [path.read_text() for path in tmp_path.glob("sweep/.submitit/*/*_0_log.out")]
     assert log.count("Requeued job") == 1
