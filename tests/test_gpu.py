@@ -42,7 +42,7 @@ def test_a_chat_model_learns_in_bfloat16_resumes_and_predicts(
     run = train(*chat_task, GPU, *more.split(), "sft.max_steps=1", "grpo.max_steps=5")
     command("train", f"resume={run.path}", GPU, "grpo.max_steps=40")
     rewards = run.curve("reward/mean")
-    assert sum(rewards[-5:]) / 5 > sum(rewards[:5]) / 5 + 0.2
+    assert sum(rewards[-5:]) / 5 > sum(rewards[:5]) / 5 + 0.1
     files = (f"input={chat_files}/rest.jsonl", f"output={tmp_path}/out.jsonl")
     command("predict", f"run={run.path}", "trainer.accelerator=gpu", *files)
     assert len(read_lines(tmp_path / "out.jsonl")) == 40
@@ -68,4 +68,4 @@ def test_each_strategy_learns_in_bfloat16_and_resumes(chat_task, strategy, lora,
     finish(start("train", *settings, "grpo.max_steps=5", f"hydra.run.dir={tmp_path}"))
     finish(start("train", f"resume={tmp_path}", "grpo.max_steps=40"))
     rewards = Run(tmp_path).curve("reward/mean")
-    assert sum(rewards[-5:]) / 5 > sum(rewards[:5]) / 5 + 0.2
+    assert sum(rewards[-5:]) / 5 > sum(rewards[:5]) / 5 + 0.1

@@ -16,6 +16,10 @@ from lever_grpo.data.limits import MAX_CLIP_FRAMES, MAX_PIXELS
 
 # Playlists and the like name further files or addresses, so only plain containers are opened.
 _CONTAINERS = "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,gif,apng,h264,hevc,m4v,ivf,yuv4mpegpipe"
+# A tag need not be UTF-8. PyAV 19 takes that by itself, and no longer has the option.
+_ANY_TAGS: dict[str, Any] = (
+    {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+)
 
 
 @dataclass(frozen=True)
@@ -83,13 +87,13 @@ def _promised_seconds(container: Any, stream: Any) -> float:
 def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
     try:
         options = {"format_whitelist": _CONTAINERS}
-        with av.open(str(path), container_options=options, metadata_errors="ignore") as container:
+        with av.open(str(path), container_options=options, **_ANY_TAGS) as container:
             if not container.streams.video:
                 raise ValueError(f"{path} has no video stream")
             stream = container.streams.video[0]
             if stream.codec_context is None:
                 raise ValueError(f"{path} has a codec that PyAV can't decode")
-            if stream.width * stream.height > MAX_PIXELS:
+            if stream.codec_context.width * stream.codec_context.height > MAX_PIXELS:
                 raise ValueError(f"{path} has more than the limit of {MAX_PIXELS:,} pixels")
             stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}  # later frames may grow
             yield container, stream

@@ -109,6 +109,12 @@ def test_the_right_frames_come_from_any_container(tmp_path, suffix):
     assert suffix == "h264" or footage.seconds == pytest.approx([0, 1.9, 3.8, 5.7])
 
 
+def test_a_tag_that_is_not_utf_8_does_no_harm(tmp_path):
+    path = Path(write_video(tmp_path / "a.mkv", numbered(3)))
+    path.write_bytes(path.read_bytes().replace(b"Lavf", b"caf\xe9"))
+    assert len(video_file.timeline(path, "").seconds) == 3
+
+
 def test_a_variable_rate_few_frames_rotation_and_frame_files(tmp_path):
     def load(frames, **options):
         return clip_of(write_video(tmp_path / "a.mp4", frames, **options), tmp_path).load(FRAMES)

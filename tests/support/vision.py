@@ -155,7 +155,7 @@ def write_video(path, frames, seconds=None, rotation=0, keyframes=10):
         stream = container.add_stream(
             "libx264", 10, options={"g": str(keyframes), "sc_threshold": "0", "crf": "10"}
         )
-        stream.width, stream.height = frames[0].size
+        stream.codec_context.width, stream.codec_context.height = frames[0].size
         stream.codec_context.time_base = Fraction(1, 10)
         if rotation:
             stream.set_display_rotation(rotation)

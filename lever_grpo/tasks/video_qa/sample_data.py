@@ -54,7 +54,7 @@ def draw_clip(path: Path, rng: np.random.Generator) -> dict[str, Any]:
 def write_clip(path: Path, frames: Iterable[Image.Image], fps: int) -> None:
     with av.open(str(path), "w") as container:
         stream = container.add_stream("mpeg4", fps, options={"threads": "1"})
-        stream.width = stream.height = SIDE
+        stream.codec_context.width = stream.codec_context.height = SIDE
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_image(frame)))
         container.mux(stream.encode())

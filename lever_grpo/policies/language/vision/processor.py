@@ -111,7 +111,7 @@ def _as_video(footage: Footage) -> dict[str, Any]:
         frames_indices=[round(second * _TICKS) for second in footage.seconds],
     )
     return {
-        "videos": [np.stack([np.asarray(frame) for frame in footage.frames])],
+        "videos": [[np.stack([np.asarray(frame) for frame in footage.frames])]],  # for one text
         "video_metadata": [timing],
         "do_sample_frames": False,
         "input_data_format": "channels_last",
