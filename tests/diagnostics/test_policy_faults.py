@@ -164,13 +164,10 @@ def test_a_reference_that_moves(stopped, chat_task, monkeypatch):
 
 
 def test_an_optimiser_without_the_weights(stopped, either, wrap):
-    def of_copies(configure, self):
-        self._trained = lambda: [torch.nn.Parameter(torch.zeros(1))]
-        optimizer = configure(self)
-        del self._trained
-        return optimizer
+    def of_others(_, self):
+        return torch.optim.AdamW([torch.nn.Parameter(torch.zeros(1))])
 
-    wrap(StageModule, "configure_optimizers", of_copies)
+    wrap(StageModule, "configure_optimizers", of_others)
     assert len(stopped("weights_unchanged", *either[1]).steps()) == 2
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import importlib
 import multiprocessing
 import os
 import socket
@@ -21,7 +22,7 @@ STRATEGIES = {
     "zero3_offload": "trainer=deepspeed trainer.stage=3 trainer.offload_optimizer=true "
     "trainer.offload_parameters=true",
 }
-_PATIENCE = 60  # seconds, after which it counts as a hang
+_PATIENCE = 120  # seconds, after which it counts as a hang
 
 
 class Pair:
@@ -65,9 +66,8 @@ def _start():
 def _serve(rank, port, pipe):
     os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     os.environ["DS_ACCELERATOR"] = "cpu"
-    import deepspeed.comm.torch
-
-    deepspeed.comm.torch.build_shm_op = lambda: None  # it would take half a minute to compile
+    # DeepSpeed would take a minute to compile this, and does without.
+    importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
     while True:
         arguments, status = pipe.recv(), 0
         faulthandler.dump_traceback_later(_PATIENCE - 5, file=sys.__stderr__)

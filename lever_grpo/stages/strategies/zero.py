@@ -118,9 +118,9 @@ class Zero(Sharded):
         return self._engine is not None and weight.requires_grad
 
     def _free(self) -> None:
-        """What stage 3 has kept gathered for the next pass."""
-        if self._engine is not None and not self.is_gathered:
-            self._engine.empty_partition_cache()
+        """What stage 3 has kept gathered. The engine's method would also collect garbage."""
+        if self._engine is not None and self.settings.stage == 3 and not self.is_gathered:
+            self._engine.optimizer.empty_partition_cache()
 
     def _lightning_settings(self) -> dict[str, Any]:
         self.strategy = ZeroStrategy(self.policy, self.settings, self.max_grad_norm)
