@@ -5,12 +5,18 @@ import hypothesis
 import pytest
 import torch
 
-from tests.support import models, planted, vision
+from tests.support import haste, models, planted, vision
 from tests.support.commands import Run, command
 from tests.support.server import CopyingServer
 
 hypothesis.settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True)
 hypothesis.settings.load_profile("quick")
+haste.read_each_config_once()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    haste.stop_scanning_what_is_loaded()
 
 
 @pytest.fixture(scope="session", autouse=True)

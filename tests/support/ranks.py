@@ -11,6 +11,7 @@ import tempfile
 import traceback
 from multiprocessing.connection import wait
 
+from tests.support import haste
 from tests.support.commands import command
 
 STRATEGIES = {
@@ -68,7 +69,9 @@ def _serve(rank, port, pipe):
     os.environ["DS_ACCELERATOR"] = "cpu"
     # DeepSpeed would take a minute to compile this, and does without.
     importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
+    haste.read_each_config_once()
     while True:
+        haste.stop_scanning_what_is_loaded()
         arguments, status = pipe.recv(), 0
         faulthandler.dump_traceback_later(_PATIENCE - 5, file=sys.__stderr__)
         with tempfile.TemporaryFile("w+") as log:
