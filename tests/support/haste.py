@@ -32,3 +32,4 @@ def stop_scanning_what_is_loaded():
     """Each full collection would walk the million objects of torch and transformers."""
     gc.collect()
     gc.freeze()
+    gc.set_threshold(20_000)

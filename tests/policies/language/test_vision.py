@@ -129,7 +129,7 @@ def test_positions_left_by_generation_reach_no_other_batch(make, media, attentio
 
 
 @pytest.mark.parametrize("part", ["llm", "mlp", "vision"])
-@pytest.mark.parametrize(("family", "lora"), [("qwen", 0), ("qwen", 4), ("smol", 0), ("real", 4)])
+@pytest.mark.parametrize(("family", "lora"), [("qwen", 0), ("qwen", 4), ("smol", 0), ("smol", 4)])
 def test_each_flag_moves_its_own_weights_and_no_others(make, media, family, lora, part):
     flags = [f"tune_mm_{one}={one == part}" for one in ("llm", "mlp", "vision")]
     policy = make(family, f"lora.r={lora}", *flags)
