@@ -1,4 +1,4 @@
-"""Time and memory from the start of `train` to its first optimiser step, on large data.
+"""Time and memory from the start of `train` to the start of its first optimiser step, on large data.
 
     python benchmarks/large_data.py --out OUT [CASE ...]
 
@@ -86,10 +86,11 @@ def until_the_first_step(folder: Path, overrides: list[str]) -> str:
             sys.exit("The run ended before its first step.")
         time.sleep(0.1)
     seconds = time.monotonic() - began
+    step = json.loads(steps.read_text().splitlines()[0])["time/step"]
     run.kill()
     used = os.wait4(run.pid, 0)[2]
     peak = used.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
-    return f"{seconds:.1f} s, {used.ru_utime + used.ru_stime:.1f} s of CPU, {peak:.2f} GB"
+    return f"{seconds - step:.1f} s, and {step:.1f} s for the step; {peak:.2f} GB"
 
 
 def main() -> None:
