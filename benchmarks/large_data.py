@@ -20,6 +20,8 @@ from pathlib import Path
 
 import numpy as np
 
+from lever_grpo.runtime.usage import peak_gigabytes
+
 sys.path.append(str(Path(__file__).parents[1]))
 
 CHAT = ["experiment=custom", "data.max_val=8", "data.max_test=8"]
@@ -88,8 +90,7 @@ def until_the_first_step(folder: Path, overrides: list[str]) -> str:
     seconds = time.monotonic() - began
     step = json.loads(steps.read_text().splitlines()[0])["time/step"]
     run.kill()
-    used = os.wait4(run.pid, 0)[2]
-    peak = used.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    peak = peak_gigabytes(os.wait4(run.pid, 0)[2])
     return f"{seconds - step:.1f} s, and {step:.1f} s for the step; {peak:.2f} GB"
 
 

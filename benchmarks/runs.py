@@ -12,6 +12,7 @@ import numpy as np
 
 from lever_grpo.core.groups import Prediction
 from lever_grpo.runs.folder import RunFolder
+from lever_grpo.runtime.usage import peak_gigabytes
 
 
 def train(run: Path, overrides: Sequence[str]) -> Path:
@@ -24,8 +25,7 @@ def train(run: Path, overrides: Sequence[str]) -> Path:
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"This failed: {' '.join(command)}")
-    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    cost = {"minutes": (time.monotonic() - began) / 60, "gigabytes": peak / 1e9}
+    cost = {"minutes": (time.monotonic() - began) / 60, "gigabytes": peak_gigabytes(usage)}
     (run / "cost.json").write_text(json.dumps(cost))
     return run
 

@@ -3,7 +3,6 @@
 import json
 import multiprocessing
 import os
-import resource
 import runpy
 import sys
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from typing import Any
 import torch
 
 from lever_grpo.runs.folder import RunFolder
+from lever_grpo.runtime.usage import peak_gigabytes
 
 Steps = list[dict[str, float]]  # each has `time/step`, and perhaps its phases
 
@@ -43,8 +43,7 @@ def _measure(trainer: Callable[..., Steps], *arguments: Any) -> tuple[Steps, flo
     steps = trainer(*arguments)
     if torch.cuda.is_available():
         return steps, torch.cuda.max_memory_allocated() / 1e9
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return steps, peak * (1 if sys.platform == "darwin" else 1024) / 1e9
+    return steps, peak_gigabytes()
 
 
 def ours(folder: Path, overrides: list[str]) -> Steps:

@@ -1,7 +1,5 @@
 """The doctor on its own: a rehearsal, its findings, and what the real run would cost."""
 
-import resource
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -14,7 +12,7 @@ from lever_grpo.config.schema import Config
 from lever_grpo.errors import Stopped
 from lever_grpo.runs.folder import RunFolder
 from lever_grpo.runs.results import Results
-from lever_grpo.runtime import console, ranks
+from lever_grpo.runtime import console, ranks, usage
 from lever_grpo.stages.devices import launch
 from lever_grpo.stages.rehearsal import Rehearsal
 
@@ -53,8 +51,7 @@ def check_up(config: Config, folder: RunFolder) -> None:
 
 
 def _peak_gigabytes(device: torch.device) -> dict[str, float]:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    found = {"memory": peak * (1 if sys.platform == "darwin" else 1024) / 1e9}
+    found = {"memory": usage.peak_gigabytes()}
     if device.type == "cuda":
         found["GPU memory"] = torch.cuda.max_memory_reserved(device) / 1e9
     return found
