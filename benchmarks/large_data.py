@@ -1,4 +1,4 @@
-"""Time and memory from the start of `train` to the start of its first optimiser step, on large data.
+"""Time and memory until `train` begins its first optimiser step, on large data.
 
     python benchmarks/large_data.py --out OUT [CASE ...]
 
