@@ -69,6 +69,7 @@ def _quieten_lightning() -> None:
         "in eval mode",
         "GPU available but not",
         "LeafSpec",
+        "`broadcast_buffers` is deprecated",  # its successor is newer than the oldest torch here
         "`srun` command is available",
     ):
         warnings.filterwarnings("ignore", message=f".*{advice}")
