@@ -1,5 +1,6 @@
 """A finished run's export. It holds the settings that it needs, so it can be moved on its own."""
 
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 
@@ -34,3 +35,5 @@ def write_export(
         write(draft)
         settings = plain(config) | {"resume": None, "overwrite": False}  # as if unbroken
         write_settings(draft / "lever_grpo.yaml", {**about, "config": settings})
+        for weights in draft.rglob("*.safetensors"):  # written private, whatever the umask
+            shutil.copymode(draft / "lever_grpo.yaml", weights)

@@ -87,3 +87,8 @@ def test_an_export_from_a_later_release_is_refused(finished, tmp_path):
     file.write_text(file.read_text().replace("format_version: 1", "format_version: 99"))
     with pytest.raises(lever_grpo.UserError, match="Upgrade lever-grpo"):
         lever_grpo.load(tmp_path)
+
+
+def test_whoever_may_read_a_runs_summary_may_read_its_weights(finished):
+    modes = {path.stat().st_mode for path in finished.files()}
+    assert modes == {(finished.path / "summary.json").stat().st_mode}
