@@ -94,6 +94,8 @@ doctor:
   kl_gradient: 1.0 # the KL term's gradient norm over the reward's
 
 hydra:
+  help:
+    app_name: lever-grpo
   callbacks:
     whereabouts:
       _target_: lever_grpo.commands.multirun.Whereabouts

@@ -1,6 +1,6 @@
 # @package _global_
 # Optuna's search over the learning rate and the KL weight, on checkpoint.metric in validation.
-# It needs: pip install '.[sweeps]'
+# It needs: pip install -e '.[sweeps]'
 defaults:
   - /folders: named
   - override /hydra/sweeper: optuna

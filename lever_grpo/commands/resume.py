@@ -12,6 +12,7 @@ from lever_grpo.runs.folder import RunFolder
 from lever_grpo.runs.settings_file import plain
 from lever_grpo.runtime import cluster, console
 
+_ENDS = ("grpo.max_steps", "grpo.epochs", "grpo.online_steps")
 _FREE = (
     *INCIDENTAL,
     *("optimizer.micro_batch_size", "execution.gradient_checkpointing", "sampling.batch_size"),
@@ -64,16 +65,31 @@ def _resumed_config(job: Job, earlier: RunFolder) -> Config:
         if old.get(key) != new.get(key) and not is_within(key, free):
             raise UserError(
                 f"Can't resume {earlier.path} with {key}={new.get(key)}: it ran with "
-                f"{old.get(key)}. To start anew from a finished run's weights, use init_from=."
+                f"{old.get(key)}.{_reason(key, config)} To start anew from a finished run's "
+                "weights, use init_from=."
             )
+    if config.grpo.epochs != before.grpo.epochs and "grpo.max_steps" not in job.typed:
+        _warn_if_capped(config, earlier)
     return config
+
+
+def _reason(key: str, config: Config) -> str:
+    if key not in _ENDS or config.lr.name == "constant":
+        return ""
+    return f" Under lr={config.lr.name}, the rates of the steps already made depend on it."
+
+
+def _warn_if_capped(config: Config, earlier: RunFolder) -> None:
+    made = sum(step["stage"] == "grpo" for step in earlier.logged_steps())
+    if made and made == config.grpo.max_steps:
+        console.warn(f"More epochs add no step, since the run has reached grpo.max_steps={made}.")
 
 
 def _ends_that_may_move(before: Config, config: Config, earlier: RunFolder) -> list[str]:
     """GRPO's length may change wherever the steps already made stay as they would have been."""
     grpo = config.grpo
     if not earlier.checkpoint("grpo").exists():
-        return ["grpo.max_steps", "grpo.epochs", "grpo.online_steps"]
+        return [*_ENDS]
     if config.lr.name != "constant" or grpo.skipped:
         return []
     last = earlier.logged_steps()[-1]

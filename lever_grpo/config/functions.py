@@ -27,7 +27,8 @@ def bind(
     try:
         inspect.signature(function).bind(None, **arguments)
     except TypeError as error:
-        raise UserError(f"The settings under {section} do not fit {name}: {error}.") from None
+        hint = "" if name in built_in else " With a **settings parameter it takes any."
+        raise UserError(f"The settings under {section} do not fit {name}: {error}.{hint}") from None
     return functools.partial(function, **arguments)
 
 

@@ -15,6 +15,7 @@ from lever_grpo.data.text_files import open_text
 from lever_grpo.errors import UserError
 
 _NESTED = (dict, list)
+_OF_MESSAGES = ("prompt", "messages", "conversations")
 
 
 def json_records(path: Path, bad: BadRows) -> Iterator[Record]:
@@ -79,11 +80,8 @@ def _loads(text: str) -> Any:
     if len(text) < MAX_FIELD:
         try:
             return from_json(text)
-        except (
-            ValueError,
-            TypeError,
-        ):  # Python's takes a little more, and says better what is wrong
-            pass
+        except (ValueError, TypeError):
+            pass  # Python's takes a little more, and says better what is wrong
     return json.loads(text)
 
 
@@ -102,6 +100,7 @@ def _lines(path: Path, bad: BadRows) -> Iterator[tuple[str, Any]]:
 def _rows(document: Any) -> list[Any]:
     """A list of rows, a list under a wrapper's only key, or a single row."""
     if isinstance(document, dict) and len(document) == 1:
-        [inner] = document.values()
-        document = inner if isinstance(inner, list) else document
+        [(key, inner)] = document.items()
+        is_wrapper = isinstance(inner, list) and key.strip().lower() not in _OF_MESSAGES
+        document = inner if is_wrapper else document
     return document if isinstance(document, list) else [document]

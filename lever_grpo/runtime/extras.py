@@ -11,5 +11,5 @@ def require(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError:
         raise UserError(
-            f"This needs {module}. In your clone of lever-grpo, run: pip install '.[{extra}]'"
+            f"This needs {module}. In your clone of lever-grpo, run: pip install -e '.[{extra}]'"
         ) from None

@@ -18,6 +18,7 @@ from lightning_fabric.strategies import DDPStrategy
 from lever_grpo.config.devices import Devices
 from lever_grpo.errors import UserError
 from lever_grpo.runtime import cluster, ranks
+from lever_grpo.runtime.extras import require
 
 
 def launch(settings: Devices) -> torch.device:
@@ -30,6 +31,7 @@ def launch(settings: Devices) -> torch.device:
         return torch.device("cuda:0" if accelerator(settings) == "cuda" else "cpu")
     if settings.strategy == "deepspeed":
         os.environ.setdefault("DS_ACCELERATOR", accelerator(settings))
+        require("deepspeed", extra="deepspeed")  # before any rank starts or model loads
     cluster.name_local_ranks()
     timeout = timedelta(minutes=settings.timeout_minutes)
     try:

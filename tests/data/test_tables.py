@@ -5,6 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from lever_grpo import UserError
+from lever_grpo.data.json_files import json_records
 from lever_grpo.data.labelled import Columns, read_rows
 from lever_grpo.data.records import BadRows
 from lever_grpo.data.tables import is_hub_name
@@ -136,3 +137,11 @@ def test_a_bad_file_is_named_with_the_row_and_the_cause(tmp_path, name, content,
 def test_bad_rows_can_be_skipped_and_are_counted(tmp_path, capsys):
     assert read(tmp_path / "a.csv", "text,label\na,b\nc,\nd\n", skip=True) == [("a", "b")]
     assert "Skipped 2 bad rows" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["one.jsonl", "one.json"])
+@pytest.mark.parametrize("column", ["prompt", "Messages", "conversations"])
+def test_a_lone_row_of_messages_is_no_wrapper_around_rows(tmp_path, name, column):
+    row = {column: [{"role": "user", "content": "What is 30 + 4?"}]}
+    (tmp_path / name).write_text(json.dumps(row) + "\n")
+    assert [one.fields for one in json_records(tmp_path / name, BadRows(False))] == [row]

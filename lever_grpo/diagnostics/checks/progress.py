@@ -9,19 +9,24 @@ from lever_grpo.diagnostics.finding import Finding, Findings
 
 _FAIR_CHANCE = 20  # steps
 _HARDLY_ANY, _NOTHING_TO_GAIN = 0.01, 0.95
+_SMALL_STEPS = (
+    "The steps are too small or too few to change a decision.",
+    "Try ten times the learning rate.",
+)
+_NO_STEPS = ("No step has changed a weight.", "Look at groups/live: tied groups give no gradient.")
 
 
 def policy_static(seen: Validation) -> Findings:
     changed, accuracy = seen.metrics["outputs_changed"], seen.metrics["accuracy"]
     had_time = seen.step >= min(_FAIR_CHANCE, seen.steps)
     if had_time and changed < _HARDLY_ANY and accuracy < _NOTHING_TO_GAIN:
+        moved = seen.metrics["weights_moved"]
         yield Finding(
             "policy_static",
             "warn",
             f"After {seen.step} steps, {changed:.1%} of {len(seen.latest)} greedy validation "
-            f"outputs have changed. The weights have moved by {seen.metrics['weights_moved']:.2g}.",
-            "The steps are too small or too few to change a decision.",
-            "Try ten times the learning rate.",
+            f"outputs have changed. The weights have moved by {moved:.2g}.",
+            *(_SMALL_STEPS if moved else _NO_STEPS),
         )
 
 

@@ -86,7 +86,7 @@ class Comparison:
         if any(len(row.arm.runs) == 1 for row in self.rows):
             notes.append("With one seed, an interval can't allow for seeds. Run three or more.")
         if self.metric == "reward" and any(key.startswith("reward.") for key in self.keys):
-            notes.append("The arms' rewards are defined differently. Compare accuracy instead.")
+            notes.append("The arms' rewards are defined differently, so this ranks nothing.")
         return notes + [f"Left out: {path.name}, {why}" for path, why in self.left_out.items()]
 
     @property
