@@ -7,6 +7,7 @@ from lever_grpo.commands.command_line import main
 from lever_grpo.commands.job import Job
 from lever_grpo.commands.resume import training_config
 from lever_grpo.config.schema import Config
+from lever_grpo.data.collector import collector_paused
 from lever_grpo.runs.folder import RunFolder
 from lever_grpo.runtime.cluster import is_first_rank
 
@@ -24,10 +25,11 @@ def run(job: Job) -> float | None:
 
 
 def _train(config: Config, own: RunFolder, job: Job) -> float | None:
-    from lever_grpo.commands.sweep_job import run_in_sweep
-    from lever_grpo.commands.training import Training
-    from lever_grpo.runtime import ranks  # torch loads once the settings hold
-    from lever_grpo.stages.devices import launch
+    with collector_paused():  # torch loads only now that the settings hold
+        from lever_grpo.commands.sweep_job import run_in_sweep
+        from lever_grpo.commands.training import Training
+        from lever_grpo.runtime import ranks
+        from lever_grpo.stages.devices import launch
 
     device = launch(config.trainer)
     # Ranks that were started apart have each named a folder after their own clock.

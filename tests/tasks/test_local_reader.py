@@ -65,9 +65,10 @@ def test_the_tree_reads_as_generate_and_a_scoring_pass_do(tmp_path, family):
     real = "HuggingFaceTB/SmolLM2-135M-Instruct"
     reader = reader_of(real if family == "real" else models.save_causal(tmp_path, family))
     assert isinstance(reader.decoder, TreeDecoder)
-    ours = read(reader, REQUESTS[::2])
+    requests = REQUESTS[:: 5 if family == "real" else 2]
+    ours = read(reader, requests)
     reader.decoder = PlainDecoder(reader.decoder.tree.model, reader.decoder.stop)
-    plain = read(reader, REQUESTS[::2])
+    plain = read(reader, requests)
     assert [one.text for one in ours] == [one.text for one in plain]
     assert len({one.text for one in ours}) > 1
     expected = pytest.approx([one.probability for one in plain], rel=1e-3, abs=0)

@@ -148,7 +148,7 @@ def test_each_flag_moves_its_own_weights_and_no_others(make, media, family, lora
     assert any("lm_head" in name for name in moved) == (part == "llm" and not lora)
 
 
-@pytest.mark.parametrize("family", ["qwen", "real"])
+@pytest.mark.parametrize("family", ["qwen", "smol"])
 def test_a_frozen_tower_runs_once_for_each_medium_in_a_step(make, media, family, monkeypatch):
     policy, runs, decoded, load = make(family, "media.cache_gb=0"), [], [], Picture.load
     core = policy.model.get_base_model().model
