@@ -28,7 +28,10 @@ class Run:
 
     def load(self, device: str = "cpu", step: int | Literal["last"] | None = None) -> Any:
         """Return its trained policy, or the policy of a step that it has kept."""
-        return load(self.folder, device, step=step)
+        from lever_grpo.config.objects import providing
+
+        with providing(self._objects):
+            return load(self.folder, device, step=step)
 
     def evaluate(
         self, overrides: Sequence[str] = (), output_dir: str | Path | None = None
@@ -46,29 +49,29 @@ def fit(
     eval_dataset: Any = None,
     test_dataset: Any = None,
     reward_funcs: Sequence[Callable[..., Any] | str] | Callable[..., Any] | None = None,
-    tools: None = None,
-    environment_factory: None = None,
+    tools: Sequence[Callable[..., Any]] | None = None,
+    environment_factory: Callable[[], Any] | Mapping[str, Callable[[], Any]] | None = None,
     callbacks: Sequence[Any] | None = None,
     output_dir: str | Path | None = None,
 ) -> Run:
     """Do what the command `train` does with these overrides, and return the run.
 
     Each data set is a `datasets.Dataset` or a list of dicts. The two held-out ones may also be
-    dicts of named sets. `reward_funcs` have TRL's signature, and `callbacks` are Lightning's.
+    dicts of named sets. `reward_funcs`, `tools` and `environment_factory` are as TRL takes them,
+    and `callbacks` are Lightning's.
 
     Raises `UserError` for a mistake in the settings or the inputs, and `Stopped` if the doctor
     stops the run.
     """
-    from lever_grpo.commands.fitting import fit_run
+    from lever_grpo.commands.fitting import Functions, fit_run
 
-    if tools or environment_factory:
-        raise UserError("An episode has one turn, so tools and environment_factory must be None.")
     datasets = {
         "train_dataset": train_dataset,
         "eval_dataset": eval_dataset,
         "test_dataset": test_dataset,
     }
-    return Run(*fit_run(overrides, datasets, reward_funcs, callbacks or (), output_dir))
+    functions = Functions(reward_funcs, tools, environment_factory)
+    return Run(*fit_run(overrides, datasets, functions, callbacks or (), output_dir))
 
 
 def load(

@@ -2,7 +2,7 @@
 task: language
 
 data:
-  kind: custom # how rows are read: custom, math, fairness_hallucination, video_qa, negative_points or FILE.py:CLASS
+  kind: custom # how rows are read: custom, math, tool_use, fairness_hallucination, video_qa, negative_points, refine_mask or FILE.py:CLASS
   bbq_reply: letter # what a BBQ reply opens with: the option's letter, or its text
   max_val: 64
   max_test: 200
@@ -11,12 +11,21 @@ model:
   quantization: null # nf4 holds the frozen base in 4 bits
 
 chat:
-  template: null # a Jinja file, or a model whose template to take; null is the model's own
+  template: null # a Jinja file, chatml_tools, or a model whose template to take; null is the model's own
   system: null # a system message for conversations that have none
   wrap_text: false # send a plain-text prompt as a user's message, not as text to continue
   prerendered: false # plain-text prompts hold the chat template already, control tokens and all
   arguments: {} # for the chat template: +chat.arguments.enable_thinking=false
   max_prompt_tokens: null # null is what the model's context leaves
+
+environment: # with tools or a factory, a rollout is an episode of several turns
+  tools: [] # each is FILE.py:FUNCTION
+  factory: null # FILE.py:CLASS, or a dict of them by the rows' `environment` column
+  max_turns: 8 # of the policy's
+  max_observation_tokens: 1024 # of one message; a longer one is cut
+  images: false # whether observations hold images; it matters only if no row has one
+  timeout: 60.0 # seconds for one call
+  concurrency: 64 # calls at once; 0 makes them one by one, on the main thread
 
 lora:
   r: 16 # 0 trains every weight
@@ -33,7 +42,7 @@ media: # a clip gives evenly spaced frames
   min_frames: 4
   max_frames: 8
 
-segmenter: # for negative_points
+segmenter: # for negative_points and refine_mask
   name: facebook/sam2.1-hiera-tiny
   size: 1024 # the side that it scales images to
   coordinates: unit # the policy's are in 0..1, or `pixels` of the image as it sees it
@@ -49,7 +58,7 @@ sampling:
   top_k: null
   min_p: 0.0 # leave out tokens below this share of the likeliest one's probability
   min_new_tokens: 0
-  max_new_tokens: 64
+  max_new_tokens: 64 # of a completion, or of a whole episode with its observations
   presence_penalty: 0.0
   frequency_penalty: 0.0
   stop: [] # strings that end a completion

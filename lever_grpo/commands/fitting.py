@@ -7,8 +7,9 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import hydra
 from hydra.core.global_hydra import GlobalHydra
@@ -31,10 +32,18 @@ from lever_grpo.runtime import cluster
 _SPLITS = {"train_dataset": "train", "eval_dataset": "val", "test_dataset": "test"}
 
 
+class Functions(NamedTuple):
+    """The arguments of `fit` that are the user's code. Each is None if it was not given."""
+
+    rewards: Any
+    tools: Any
+    environment_factory: Any
+
+
 def fit_run(
     overrides: Sequence[str],
     datasets: Mapping[str, Any],
-    reward_funcs: Any,
+    functions: Functions,
     callbacks: Sequence[Any],
     output_dir: str | Path | None,
 ) -> tuple[Path, dict[str, Any]]:
@@ -49,13 +58,11 @@ def fit_run(
         for name, rows in datasets.items()
         if rows is not None
     }
-    if reward_funcs is not None:
-        listed = reward_funcs if isinstance(reward_funcs, list | tuple) else [reward_funcs]
-        settings["reward.functions"] = [_reward_source(each, objects) for each in listed]
+    settings |= (function_settings := _function_settings(functions, objects))
     keys = set(map(key_of, overrides))
     for key in keys & set(settings):
         raise UserError(f"{key} is set twice: by an override, and by an argument of fit.")
-    is_custom = reward_funcs is not None and not keys & {"experiment", "resume", "branch_from"}
+    is_custom = bool(function_settings) and not keys & {"experiment", "resume", "branch_from"}
     overrides = [*["experiment=custom"] * is_custom, *overrides, *_torchrun_overrides(keys)]
     with _as_function(objects):
         job = _make_job("config", overrides, settings, output_dir)
@@ -104,8 +111,28 @@ def _data_source(name: str, rows: Any, objects: dict[str, Any]) -> str | dict[st
     return PREFIX + name
 
 
+def _function_settings(functions: Functions, objects: dict[str, Any]) -> dict[str, Any]:
+    """Add the functions to `objects`, unless they can be imported. Return their settings."""
+
+    def listed(given: Any) -> Sequence[Any]:
+        return given if isinstance(given, list | tuple) else [given]
+
+    rewards, tools, factory = functions
+    settings: dict[str, Any] = {}
+    if rewards is not None:
+        settings["reward.functions"] = [_reward_source(each, objects) for each in listed(rewards)]
+    if tools:
+        settings["environment.tools"] = [_source("tools", x, objects) for x in listed(tools)]
+    source = partial(_source, "environment_factory", objects=objects)
+    if isinstance(factory, Mapping):
+        settings["environment.factory"] = {str(key): source(factory[key]) for key in factory}
+    elif factory is not None:
+        settings["environment.factory"] = source(factory)
+    return settings
+
+
 def _reward_source(function: Callable[..., Any] | str, objects: dict[str, Any]) -> str:
-    """Return a reward's entry in `reward.functions`: a name that imports it, if there is one."""
+    """Return a reward's entry in `reward.functions`."""
     if isinstance(function, str):  # as in TRL, a bare OWNER/NAME or a folder is a reward model
         is_model = ":" not in function and (
             "/" in function or Path(function, "config.json").exists()
@@ -116,6 +143,13 @@ def _reward_source(function: Callable[..., Any] | str, objects: dict[str, Any]) 
             f"reward_funcs holds a {type(function).__name__}. Each has to be a function, or the "
             "name or folder of a reward model."
         )
+    return _source("reward_funcs", function, objects)
+
+
+def _source(argument: str, function: Any, objects: dict[str, Any]) -> str:
+    """Return the name that imports a function or class, or else add it to `objects` under one."""
+    if not callable(function):
+        raise UserError(f"{argument} takes functions or classes, not a {type(function).__name__}.")
     inner = getattr(function, "func", function)  # of a partial
     name = re.sub(r"\W", "", getattr(inner, "__name__", type(inner).__name__))
     module = getattr(function, "__module__", "__main__")
@@ -152,11 +186,13 @@ def _make_job(
     with open_dict(composed):
         del composed["hydra"]
     values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-    for key, value in settings.items():
-        section, _, name = key.partition(".")
-        values[section][name] = value
     if "reward.functions" in settings and values["task"] != "language":
         raise UserError("reward_funcs are for language models. A selector's is reward.name.")
+    for key, value in settings.items():
+        section, _, name = key.partition(".")
+        if section not in values:
+            raise UserError("tools and environment_factory are for language models.")
+        values[section][name] = value
     keys = [key_of(text) for text in overrides if text != f"experiment={AS_STORED}"]
     arguments = {"run": values.pop("run")} if "run" in values else {}
     folder.mkdir(parents=True, exist_ok=True)

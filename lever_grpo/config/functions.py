@@ -85,7 +85,7 @@ def blaming(
         raise fault(describe_raised(error, callers=2)) from error
 
 
-def describe_raised(error: Exception, callers: int) -> str:
+def describe_raised(error: BaseException, callers: int) -> str:
     """Say what a user's function raised, and at which line, below this many frames of ours."""
     frames = traceback.extract_tb(error.__traceback__)[callers:]
     source = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""

@@ -13,6 +13,7 @@ from pydantic import (
 )
 
 from lever_grpo.config import markers as mark
+from lever_grpo.config.environment import EnvironmentSettings
 from lever_grpo.config.markers import Skipped, Unused
 from lever_grpo.config.media import Media, Segmenter
 from lever_grpo.config.schema import Config, Data, Dtype, LocalModel, Sampling, Server, Sources
@@ -32,10 +33,15 @@ _IF_BBQ = Unused(
 )
 _IF_NOT_BBQ = Unused(lambda config: not _IF_BBQ.when(config), "the rows are not BBQ's")
 _IF_NO_MASKS = Unused(
-    lambda config: config.data.kind != "negative_points", "only negative_points makes masks"
+    lambda config: config.data.kind not in ("negative_points", "refine_mask"),
+    "only negative_points and refine_mask make masks",
 )
 _IF_NO_JUDGE = Unused(
     lambda config: "judge" not in config.reward.functions, "reward.functions does not list judge"
+)
+_IF_ONE_TURN = Unused(
+    lambda config: not config.environment.has_episodes,
+    "there is neither environment.tools nor environment.factory",
 )
 _IF_NO_LORA = Unused(lambda config: not config.lora.r, "lora.r=0 trains every weight")
 _IF_ADAPTER = Unused(lambda config: config.loads_adapter, "init_from's adapter has its own")
@@ -191,6 +197,7 @@ class LanguageConfig(Config):
     completions: Annotated[Completions, mark.Incidental]
     sampling: Decoding
     chat: Annotated[Chat, mark.FreeOnPredict]
+    environment: Annotated[EnvironmentSettings, mark.FreeOnPredict, mark.FreeOnBranch, _IF_ONE_TURN]
     lora: Annotated[Lora, _IF_NO_LORA, _IF_ADAPTER]
     execution: Execution
     sft: Annotated[Sft, _IF_NO_SFT]
@@ -220,6 +227,8 @@ class LanguageConfig(Config):
             raise ValueError("the judge needs judge.name and judge.base_url")
         if self.chat.wrap_text and self.chat.prerendered:
             raise ValueError("chat.wrap_text and chat.prerendered exclude each other")
+        if self.chat.prerendered and self.environment.has_episodes:
+            raise ValueError("an episode's prompt is messages, so it excludes chat.prerendered")
         if not self.trained_parts:
             raise ValueError("tune_mm_llm, tune_mm_mlp and tune_mm_vision are all off")
         if self.trainer.strategy == "deepspeed" and self.model.dtype == "float16":

@@ -27,7 +27,7 @@ def lookup(source: str) -> Any:
     if name not in objects:
         raise UserError(
             f"The run got {name} from lever_grpo.fit, as a Python object. To resume, pass it to "
-            "fit again. To evaluate, call the evaluate of the run that fit returns, or name files "
-            "with data.test and reward.functions."
+            "fit again. Otherwise use the run that fit returns, or name files with data.test, "
+            "reward.functions, environment.tools and environment.factory."
         )
     return objects[name]

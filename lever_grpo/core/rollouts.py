@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import compress
+from itertools import compress, takewhile
 from typing import Any, TypeVar
+
+from lever_grpo.core.episodes import Episode
 
 Value = TypeVar("Value")
 SET = "held-out set"  # the detail of a prediction that names its held-out set, if there are several
@@ -25,6 +27,10 @@ class Rollout:
 
     `log_probs` and `loss_mask` have an entry for each action. The mask is true where the policy
     chose the action, and false where the environment wrote it. Left out, it is true throughout.
+
+    The actions follow the example's prompt, unless `contexts` says otherwise. Each of its entries
+    has the index of an action, and all that the policy had read before that action. An episode has
+    one where its environment added to the prompt, and one after each image that it was shown.
     """
 
     actions: tuple[int, ...]
@@ -32,6 +38,8 @@ class Rollout:
     log_probs: tuple[float, ...] | None = field(default=None, compare=False)  # the sampler's
     loss_mask: tuple[bool, ...] = ()
     weights_version: int | None = field(default=None, compare=False)  # None: not sampled
+    contexts: tuple[tuple[int, Any], ...] = field(default=(), compare=False)
+    episode: Episode | None = field(default=None, compare=False)  # None: a single reply
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "loss_mask", self.loss_mask or (True,) * len(self.actions))
@@ -51,7 +59,12 @@ class Rollout:
             truncated=self.truncated or len(self.actions) > count,
             log_probs=self.log_probs and self.log_probs[:count],
             loss_mask=self.loss_mask[:count],
+            contexts=tuple(entry for entry in self.contexts if entry[0] < count),
         )
+
+    def first_reply(self) -> "Rollout":
+        """Return the policy's first turn alone, as if it had followed the example's prompt."""
+        return replace(self.first(len([*takewhile(bool, self.loss_mask)])), contexts=())
 
     def at_chosen(self, values: Iterable[Value] | None) -> list[Value]:
         """Filter values that are given for each action down to the actions the policy chose."""

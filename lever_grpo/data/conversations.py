@@ -3,17 +3,27 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lever_grpo.data.media import Medium
 from lever_grpo.data.messages import standard_messages
 from lever_grpo.data.rows import Row, checked_text
+from lever_grpo.data.tools import Tools
 
 Message = Mapping[str, Any]
 Conversation = str | Sequence[Message]
 MARKER = re.compile(r"<(image|video)>\n?")  # where a medium stands in a text
 _as_json = json.JSONEncoder(default=str, check_circular=False).encode
+
+
+@dataclass(frozen=True, slots=True)
+class Dialogue:
+    """A conversation that SFT learns several replies from, or one that calls tools."""
+
+    messages: Sequence[Message]  # the last is the assistant's
+    first_target: int  # the index of the first reply that is learnt
+    media: tuple[Medium, ...] = ()
 
 
 @dataclass(kw_only=True, slots=True)
@@ -24,7 +34,9 @@ class ChatRow(Row):
     """
 
     prompt: Conversation  # with media, each content is a list of typed parts
-    completion: str | None = None  # the SFT target
+    completion: str | None = None  # the last reply's text, which is the SFT target by default
+    dialogue: Dialogue | None = None  # the SFT target, if it is more than that
+    tools: Tools = ()  # for the chat template
     columns: Mapping[str, Any] = field(default_factory=dict)  # for the reward functions
     needs_judge: bool = False  # it has nothing that a rule could check
     seen_size: tuple[int, int] | None = None  # of its first medium, as the model gets it
@@ -32,14 +44,33 @@ class ChatRow(Row):
     @property
     def content(self) -> object:
         values = [self.input, self.completion, self.task, _as_json(self.columns), *self.media_keys]
+        values += [_as_json(self.dialogue.messages)] if self.dialogue else []
         return [*values, self.set_name] if self.set_name else values
 
+    @property
+    def messages(self) -> Sequence[Message]:
+        """The prompt as messages. Plain text is the user's."""
+        return user_turn(self.prompt) if isinstance(self.prompt, str) else self.prompt
 
-def chat_row(prompt: Any, completion: Any = None, as_typed: bool = False, **fields: Any) -> ChatRow:
+    def up_to(self, count: int) -> "ChatRow":
+        """Return the row with only the first messages of its prompt, and their media."""
+        prompt = self.messages[:count]
+        text, media = "\n".join(map(text_of, prompt)), self.media[: count_media(prompt)]
+        return replace(self, prompt=prompt, input=text, media=media)
+
+
+def chat_row(
+    prompt: Any,
+    completion: Any = None,
+    as_typed: bool = False,
+    learns_history: bool = False,
+    **fields: Any,
+) -> ChatRow:
     """Build a ChatRow, placing its media in the prompt. `fields` are the row's other attributes.
 
     Raises ValueError, with the cause, unless the prompt and the completion are text or messages.
-    The messages get the usual keys and roles, unless they are to stay `as_typed`.
+    The messages get the usual keys and roles, unless they are to stay `as_typed`. With
+    `learns_history`, the assistant's messages in the prompt are SFT targets too.
     """
     if not as_typed:
         prompt, completion = standard_messages(prompt), standard_messages(completion)
@@ -48,7 +79,30 @@ def chat_row(prompt: Any, completion: Any = None, as_typed: bool = False, **fiel
     media = fields.get("media", ())
     if media or (prompt != raw and any(part["type"] != "text" for part in parts_of(raw))):
         prompt = _place_media(prompt, media)
-    return ChatRow(input=text, prompt=prompt, completion=_completion_text(completion), **fields)
+    row = ChatRow(input=text, prompt=prompt, **fields)
+    if completion not in (None, "", []):
+        _add_target(row, _parse_conversation(completion, "the completion"), learns_history)
+    return row
+
+
+def text_of(message: Message) -> str:
+    """Return a message's content as text, with a marker for each image or video."""
+    content = message["content"]
+    return content if isinstance(content, str) else _join_parts(content, "a message")
+
+
+def count_media(messages: Sequence[Message]) -> int:
+    """Return the number of images and videos that messages have a part for."""
+    return sum(part["type"] != "text" for part in parts_of([*messages]))
+
+
+def with_more_content(message: Message, more: str | list[Any]) -> Message:
+    """Return a message with text or typed parts added to its content."""
+    content = message["content"]
+    if isinstance(content, str) and isinstance(more, str):
+        return {**message, "content": content + more}
+    as_parts = ([{"type": "text", "text": x}] if isinstance(x, str) else x for x in (content, more))
+    return {**message, "content": [part for parts in as_parts for part in parts]}
 
 
 def parts_of(prompt: Any) -> list[dict[str, Any]]:
@@ -95,15 +149,22 @@ def user_turn(content: str) -> list[dict[str, str]]:
     return [{"role": "user", "content": content}]
 
 
-def _completion_text(completion: Any) -> str | None:
-    """Return the text of a completion, given as text or one assistant message. None if empty."""
-    if completion in (None, "", []):
-        return None
-    if isinstance(reply := _parse_conversation(completion, "the completion"), str):
-        return reply
-    if [turn["role"] for turn in reply] != ["assistant"]:
-        raise ValueError("the completion must be text, or one message of the assistant's")
-    return str(reply[0]["content"])
+def _add_target(row: ChatRow, completion: Conversation, learns_history: bool) -> None:
+    """Give a row its completion, and its dialogue if that is more than one reply of text."""
+    replies = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else []
+    following: Sequence[Any] = replies or completion
+    if {following[0]["role"], following[-1]["role"]} != {"assistant"}:
+        raise ValueError(
+            "the completion must be text, or messages that begin and end with the assistant's"
+        )
+    row.completion = following[-1]["content"]
+    first_target = len(row.messages)
+    if learns_history:  # but not a greeting, which has no prompt
+        roles = [message["role"] for message in row.messages]
+        asked = roles.index("user") if "user" in roles else first_target
+        first_target = [*roles, "assistant"].index("assistant", asked)
+    if len(following) > 1 or following[0].get("tool_calls") or first_target < len(row.messages):
+        row.dialogue = Dialogue([*row.messages, *following], first_target, row.media)
 
 
 def _parse_conversation(value: Any, name: str) -> Conversation:

@@ -19,6 +19,7 @@ class Exchange(NamedTuple):
     prompt: Any
     completion: Any
     answer: Any = None  # what the row's format holds in place of an `answer` column
+    is_whole: bool = False  # whether the two are one conversation, cut before its last reply
 
 
 def exchange_of(record: Record, data: Data, labelled: bool) -> Exchange:
@@ -29,13 +30,14 @@ def exchange_of(record: Record, data: Data, labelled: bool) -> Exchange:
     target = record.column(data.target_column, ("completion",), "target", needs_target)
     exchange = Exchange(column, record.fields[column], record.fields.get(target))
     if data.legacy:
-        return _without_reply(exchange) if column_key(column) == "messages" else exchange
+        cut = _without_reply(exchange) if column_key(column) == "messages" else exchange
+        return cut._replace(is_whole=False)
     return _in_its_dialect(exchange, record, is_named=bool(data.input_column))
 
 
 def _in_its_dialect(exchange: Exchange, record: Record, is_named: bool) -> Exchange:
     """Complete an exchange with the other columns that its format gives a meaning to."""
-    column, prompt, completion, _ = exchange
+    column, prompt, completion, *_ = exchange
     if (key := column_key(column)) == "messages":
         return _without_reply(Exchange(column, standard_messages(prompt), completion))
     if key in _SHAREGPT_COLUMNS and isinstance(turns := parse_cell(prompt), list) and turns:
@@ -52,7 +54,7 @@ def _in_its_dialect(exchange: Exchange, record: Record, is_named: bool) -> Excha
         return exchange
     reply = record.fields.get(_name(record, "output", "response"))
     reply = reply if isinstance(reply, str | int | float) and reply == reply else None
-    return Exchange("", prompt, reply if completion is None else completion, reply)
+    return Exchange("", prompt, reply if completion is None else completion, reply, is_whole=True)
 
 
 def _is_alpaca(record: Record, key: str) -> bool:
@@ -80,7 +82,7 @@ def _without_reply(exchange: Exchange) -> Exchange:
     column, messages = exchange.column, exchange.prompt
     last = messages[-1] if isinstance(messages, list) and messages else None
     is_reply = isinstance(last, dict) and last.get("role") == "assistant"
-    return Exchange(column, messages[:-1], messages[-1:]) if is_reply else exchange
+    return Exchange(column, messages[:-1], messages[-1:], is_whole=True) if is_reply else exchange
 
 
 def _after_history(record: Record, question: str) -> list[dict[str, Any]]:

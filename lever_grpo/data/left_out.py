@@ -27,14 +27,19 @@ class LeftOutColumns:
         keys = {column_key(name) for name in ignored if name}
         self.watched = tuple(key for key in _PROMPT_PARTS if key not in keys)
 
-    def check(self, record: Record, row: Row, has_messages: bool = False) -> None:
+    def check(
+        self, record: Record, row: Row, has_messages: bool = False, has_tools: bool = False
+    ) -> None:
         """Warn of each watched column whose text is not in the row's input.
 
-        `has_messages` says that the row's prompt is a conversation.
+        `has_messages` says that the row's prompt is a conversation, and `has_tools` that the
+        row's tools have been read.
         """
         for name in find_columns(tuple(record.fields), self.watched):
             value, key = record.fields[name], column_key(name)
             if value == row.input or (row.media and key in MEDIA_COLUMNS):
+                continue
+            if has_messages and has_tools and key == "tools":
                 continue
             value = parse_cell(value)
             if has_messages and key in CONVERSATION_COLUMNS and isinstance(value, list):

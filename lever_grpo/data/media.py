@@ -78,6 +78,16 @@ def paths_of(media: tuple[Medium, ...]) -> dict[str, Any]:
     return {"images": paths} if paths else {}
 
 
+def media_columns(media: tuple[Medium, ...]) -> dict[str, Any]:
+    """Return a row's `image`, `images` and `video` arguments for the user's functions.
+
+    The images are Pillow's, as under TRL. Each is decoded only if a function looks at its pixels.
+    """
+    images = [medium.open() for medium in media if isinstance(medium, Picture)]
+    video = paths_of(media).get("video")
+    return {"image": next(iter(images), None), "images": images, "video": video}
+
+
 def _is_image_name(value: Any) -> bool:
     return str(value)[-5:].lower().endswith((".jpg", ".jpeg", ".png", ".bmp", ".webp"))
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from lever_grpo.data.cells import parse_cell
 from lever_grpo.data.records import column_key
+from lever_grpo.data.tools import tool_calls_in
 
 _SPELLINGS = {
     "system": (),
@@ -50,16 +50,15 @@ def _messages_of(turn: Any) -> list[Any]:
         return [{"role": _ROLES[speaker], "content": message[speaker]} for speaker in speakers]
     role = column_key(message.get("role"))
     if role in _CALLING_ROLES:
-        return [_tool_call_message(role, message.get("content"))]
+        return [
+            {
+                "role": "assistant",
+                "content": "",
+                "tool_calls": tool_calls_in(message.get("content")),
+            }
+        ]
     if role in _ROLES:
         message["role"] = _ROLES[role]
-    return [{"content": ""} | message if message.get("tool_calls") else message]
-
-
-def _tool_call_message(role: str, content: Any) -> dict[str, Any]:
-    """Return the assistant's message that makes the call, or the list of calls, in `content`."""
-    calls = parsed if isinstance(parsed := parse_cell(content), list) else [parsed]
-    if not all(isinstance(call, dict) and "name" in call for call in calls):
-        raise ValueError(f"a {role} must be JSON with a name, and is {str(content)[:40]!r}")
-    tool_calls = [{"type": "function", "function": call} for call in calls]
-    return {"role": "assistant", "content": "", "tool_calls": tool_calls}
+    if calls := message.get("tool_calls"):
+        return [{"content": ""} | message | {"tool_calls": tool_calls_in(calls)}]
+    return [message]

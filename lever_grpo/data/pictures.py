@@ -11,7 +11,7 @@ import unicodedata
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from itertools import chain
 from pathlib import Path
@@ -40,6 +40,10 @@ class Picture:
         image = _as_rgb(decode(self.path))
         return ImageOps.invert(image) if self.negative else image
 
+    def stand_in(self) -> Image.Image:
+        """Return an image of the same size, to measure. A subclass may have a cheaper one."""
+        return self.load()
+
     def inverted(self) -> "Picture":
         """Return the picture with its colours inverted, to test whether a model looks at it."""
         return Picture(self.path, f"{self.key}-", not self.negative)
@@ -63,11 +67,28 @@ class Picture:
         return image if _orientation(image) == 1 else ImageOps.exif_transpose(image)
 
 
+@dataclass(frozen=True)
+class PictureInMemory(Picture):
+    """An image that has no file, such as a tool's. It carries its pixels to the other ranks."""
+
+    png: bytes = field(default=b"", compare=False, repr=False)
+
+    @classmethod
+    def of(cls, image: Image.Image) -> "PictureInMemory":
+        """Keep a Pillow image. Raise ValueError if it has too many pixels."""
+        if image.width * image.height > MAX_PIXELS:
+            raise ValueError(f"the image has more than the limit of {MAX_PIXELS:,} pixels")
+        png = _as_png(image)
+        return cls(Path(), hashlib.sha256(png).hexdigest()[:24], png=png)
+
+    def load(self) -> Image.Image:
+        return Image.open(io.BytesIO(self.png)).convert("RGB")
+
+
 def picture_of(value: Any, folder: Path = Path()) -> Picture:
     """Make a Picture from a path, a Pillow image, or the bytes that a data set embeds."""
     if isinstance(value, Image.Image):
-        _as_rgb(ImageOps.exif_transpose(value)).save(buffer := io.BytesIO(), "png")
-        value = buffer.getvalue()
+        value = _as_png(value)
     path = path_of(value, folder)
     return Picture(path, file_key(path))
 
@@ -179,6 +200,11 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _as_png(image: Image.Image) -> bytes:
+    _as_rgb(ImageOps.exif_transpose(image)).save(buffer := io.BytesIO(), "png")
+    return buffer.getvalue()
 
 
 def _write_to_scratch(content: bytes) -> Path:

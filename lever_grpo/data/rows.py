@@ -20,6 +20,7 @@ class Row:
     family: str = ""  # rows of one family stay on one side of a split
     media: tuple[Medium, ...] = ()
     set_name: str = ""  # of a held-out row, if its split has several named sets
+    setup: str = ""  # what else makes it a question of its own, such as an environment's arguments
 
     @property
     def content(self) -> object:
@@ -38,8 +39,9 @@ class Row:
 
     @property
     def key(self) -> str:
-        """A hash of the input and media. Inputs that differ only in case and spacing share it."""
-        text = " ".join([self.input, *self.media_keys]) if self.media else self.input
+        """A hash of the input, media and setup. Case and spacing make no difference to it."""
+        has_more = self.media or self.setup
+        text = " ".join([self.input, *self.media_keys, self.setup]) if has_more else self.input
         folded = " ".join(text.casefold().split())
         # This is `digest(folded)`, without the cost of a JSON encoder for each row.
         return hashlib.sha256(f"[{encode_basestring_ascii(folded)}]".encode()).hexdigest()[:24]

@@ -56,6 +56,7 @@ class PolicyChecks:
 
     preflight: Sequence[ProbeCheck] = ()  # run before training
     rollout_checks: Sequence[ProbeCheck] = ()  # run before training, and on a stage's first steps
+    window_checks: Sequence[WindowCheck] = ()  # run after each step that sampled
 
 
 class Doctor:
@@ -68,7 +69,7 @@ class Doctor:
         self.context = context
         self.extra_checks = extra_checks
         self.settings = context.config.doctor
-        self.online_checks: Sequence[WindowCheck] = _ONLINE_CHECKS
+        self.online_checks: Sequence[WindowCheck] = (*extra_checks.window_checks, *_ONLINE_CHECKS)
         self.finding_log = FindingLog(stops_on_faults=self.settings.on_fault == "stop")
         self.boundaries: list[str] = []
         self.history = History()

@@ -23,6 +23,7 @@ class GroupSummary(NamedTuple):
     reward: float  # the mean over those that are scored
     length: float  # the mean number of actions that the policy chose
     truncated: int  # how many were cut off
+    calls: tuple[tuple[str, ...], ...] = ()  # each `ToolCall` of its episodes, as plain values
 
 
 def summarise_group(group: Group) -> GroupSummary:
@@ -38,6 +39,7 @@ def summarise_group(group: Group) -> GroupSummary:
         reward=sum(rewards) / max(len(rewards), 1),
         length=sum(rollout.chosen_count for rollout in rollouts) / max(len(rollouts), 1),
         truncated=sum(rollout.truncated for rollout in rollouts),
+        calls=tuple(tuple(call) for x in rollouts if x.episode for call in x.episode.calls),
     )
 
 
@@ -100,7 +102,7 @@ class History:
     @classmethod
     def from_state_dict(cls, saved: Mapping[str, Any]) -> "History":
         """Rebuild a history from its `state_dict`."""
-        steps = [list(map(GroupSummary._make, step)) for step in saved["steps"]]
+        steps = [[GroupSummary(*group) for group in step] for step in saved["steps"]]
         # An older checkpoint does not say whether a group was ever live, so one may have been.
         fields: dict[str, Any] = {"tied_from_start": None, **saved, "steps": steps}
         return cls(**fields)

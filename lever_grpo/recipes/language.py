@@ -1,6 +1,7 @@
 """The recipe that puts a language model together with its data and its reward functions."""
 
 from datetime import date
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from lever_grpo.config.language import LanguageConfig
 from lever_grpo.data.collector import collector_paused
 from lever_grpo.data.conversations import ChatRow
 from lever_grpo.data.splits import Splits, data_changed_error, make_splits, subset
+from lever_grpo.diagnostics.checks import episodes
 from lever_grpo.diagnostics.checks.boundary import boundary_leak
 from lever_grpo.diagnostics.checks.template import template_mismatch
 from lever_grpo.diagnostics.doctor import PolicyChecks
@@ -26,6 +28,7 @@ from lever_grpo.runs.export import Export
 from lever_grpo.runs.folder import start_date
 from lever_grpo.runtime import allocator, console, ranks
 from lever_grpo.samplers.local import LocalSampler
+from lever_grpo.samplers.protocol import Sampler
 from lever_grpo.samplers.vllm.sampler import VllmSampler
 from lever_grpo.stages.module import StageModule
 from lever_grpo.stages.supervised import SupervisedModule
@@ -37,9 +40,16 @@ from lever_grpo.tasks.chat.spec import TaskSpec, spec_for
 from lever_grpo.tasks.chat.task import ChatTask
 from lever_grpo.tasks.chat.trained import TrainedChatModel
 from lever_grpo.tasks.environment import Environment
+from lever_grpo.tasks.episodes.environment import EpisodeEnvironment
+from lever_grpo.tasks.episodes.spec import for_episodes, with_environment_reward
+from lever_grpo.tasks.episodes.toolbox import Toolbox
 from lever_grpo.tasks.own import own_spec
 
-CHECKS = PolicyChecks(preflight=[template_mismatch], rollout_checks=[boundary_leak])
+CHECKS = PolicyChecks(
+    preflight=[template_mismatch, episodes.tools_ignored],
+    rollout_checks=[episodes.observation_in_loss, boundary_leak],
+    window_checks=[episodes.tool_failures, episodes.unparsed_calls],
+)
 
 
 def build(config: LanguageConfig, device: torch.device) -> tuple[LanguagePolicy, ChatTask]:
@@ -73,11 +83,9 @@ def load_task(config: LanguageConfig, device: torch.device) -> tuple["ModelSourc
 def make_environment(
     config: LanguageConfig, policy: LanguagePolicy, task: ChatTask | None = None
 ) -> Environment[Any]:
-    """Build the one-turn environment with its sampler, for a task's prompts or else for any."""
-    if config.sampler.name == "local":
-        return Environment(LocalSampler(policy, config.sampling))
-    context = task.longest_prompt + config.sampling.max_new_tokens if task else None
-    return Environment(VllmSampler(policy, config, context))
+    """Build the environment with its sampler, for a task's prompts or else for any."""
+    toolbox = task.spec.toolbox if task else None
+    return _environment(policy, toolbox, config, _sampler(config, policy, task))
 
 
 def supervised_stage(config: LanguageConfig, context: RunContext) -> StageModule | None:
@@ -115,16 +123,38 @@ def untrained(
 
 
 def load(config: LanguageConfig, export: Path, device: torch.device) -> TrainedChatModel:
-    """Load a finished run's model for generation, without any of its data or its user's code."""
+    """Load a finished run's model for generation, without any of its data.
+
+    Its user's code is loaded only if that has tools or an environment, and only to generate.
+    """
     source = ModelSource(config, export, today=Export(export).date)
     spec = custom.SPEC if config.data.is_own_task else spec_for(config, device)
-    policy = source.policy(device, trains=False)
-    environment = make_environment(config, policy)
-    return TrainedChatModel(config, spec, policy, environment, source.prompt_limit)
+    spec, policy = for_episodes(spec, config), source.policy(device, trains=False)
+    sampler, environment_for = _sampler(config, policy), partial(_environment, policy, spec.toolbox)
+    return TrainedChatModel(config, spec, policy, sampler, environment_for, source.prompt_limit)
+
+
+def _sampler(
+    config: LanguageConfig, policy: LanguagePolicy, task: ChatTask | None = None
+) -> Sampler[Any]:
+    if config.sampler.name == "local":
+        return LocalSampler(policy, config.sampling)
+    context = task.longest_prompt + config.sampling.max_new_tokens if task else None
+    return VllmSampler(policy, config, context)
+
+
+def _environment(
+    policy: LanguagePolicy, toolbox: Toolbox | None, config: LanguageConfig, sampler: Sampler[Any]
+) -> Environment[Any]:
+    if not config.environment.has_episodes:
+        return Environment(sampler)
+    toolbox = toolbox or Toolbox(config.environment)
+    return EpisodeEnvironment(sampler, config, policy.renderer, toolbox)
 
 
 def _spec(config: LanguageConfig, device: torch.device) -> TaskSpec:
-    return own_spec(config.data.kind) if config.data.is_own_task else spec_for(config, device)
+    spec = own_spec(config.data.kind) if config.data.is_own_task else spec_for(config, device)
+    return for_episodes(spec, config)
 
 
 def _source_and_task(
@@ -143,9 +173,9 @@ def _source_and_task(
 
 def _rewards(config: LanguageConfig, spec: TaskSpec, device: torch.device) -> Rewards:
     """Load the reward functions, and any reward models onto the device."""
-    if config.data.is_own_task and set(config.reward.functions) == {*custom.SPEC.rewards} - {
-        *spec.rewards
-    }:
+    settings = with_environment_reward(config.reward, spec.toolbox)
+    foreign_defaults = {*custom.SPEC.rewards} - {*spec.rewards}
+    if config.data.is_own_task and set(settings.functions) == foreign_defaults:
         raise UserError(f"Name the task's rewards: reward.functions=[{','.join(spec.rewards)}].")
     models = {
         source: RewardModel.load(source.removeprefix("hf:"), device, config.model.trust_remote_code)
@@ -153,14 +183,14 @@ def _rewards(config: LanguageConfig, spec: TaskSpec, device: torch.device) -> Re
         if source.startswith("hf:")
     }
     judge = LlmJudge(config.judge, config.cache_dir)
-    return Rewards(config.reward, {**spec.rewards, "judge": judge, **models})
+    return Rewards(settings, {**spec.rewards, "judge": judge, **models})
 
 
 def _read_splits(config: LanguageConfig, spec: TaskSpec) -> Splits[ChatRow]:
     """Read the data, or generate sample data, and divide it into the three splits."""
     data, rows = config.data, spec.read_splits(config.data)
     if data.train is None:
-        if not data.is_own_task:
+        if not (data.is_own_task or config.environment.factory):
             console.say("No data.train: using generated sample data.")
         rows = spec.sample_rows(data) | rows
     if set(config.reward.functions) <= set(spec.rewards):
@@ -186,6 +216,7 @@ class ModelSource:
             "AutoConfig", self.base, trust_remote_code=trust
         )
         folder = self.adapter or self.base
+        has_media = has_media or config.environment.images
         self.is_vlm = is_vlm(hf_config, has_media or (start is not None and has_processor(folder)))
         if not self.is_vlm:
             _refuse_vision_settings(config)
@@ -195,9 +226,12 @@ class ModelSource:
         media = config.media if self.is_vlm else None
         self.renderer = load_renderer(self.base, files, hf_config, config.chat, media, trust, today)
         context = getattr(hf_config.get_text_config(), "max_position_embeddings", None) or 10**6
-        room = context - config.sampling.max_new_tokens
-        if room < 1:
-            raise UserError(f"sampling.max_new_tokens leaves no room in a context of {context}.")
+        added = config.environment.added_prompt_tokens
+        if (room := context - config.sampling.max_new_tokens - added) < 1:
+            also = " with environment.max_observation_tokens" * bool(added)
+            raise UserError(
+                f"sampling.max_new_tokens{also} leaves no room in a context of {context}."
+            )
         self.prompt_limit: int = min(config.chat.max_prompt_tokens or room, room)
 
     def policy(self, device: torch.device, trains: bool = True) -> LanguagePolicy:
@@ -240,6 +274,7 @@ def _refuse_vision_settings(config: LanguageConfig) -> None:
     changed = {
         "tune_mm_llm=false": not config.tune_mm_llm,
         "tune_mm_vision=true": config.tune_mm_vision,
+        "environment.images=true": config.environment.images,
         "media.size": config.media.size is not None,
     }
     for setting in filter(changed.get, changed):

@@ -60,6 +60,8 @@ def gather(work: Callable[[], Result]) -> list[Result]:
             kind, message = report
             error = kind(message) if kind else RuntimeError(f"rank {other_rank} failed: {message}")
             raise _marked_as_shared(error)
+    # This rank keeps its own result, and not a copy, which may lack what can't be pickled.
+    replies[rank()] = result, None
     return [result for result, _ in replies]
 
 

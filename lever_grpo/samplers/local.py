@@ -1,6 +1,7 @@
 """Sampling from a language policy in this process."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 
 import numpy as np
@@ -43,6 +44,12 @@ class LocalSampler(Sampler[Rendered]):
             self.policy.memory.shrink("sampling", plan_batches)
             console.warn("Sampling ran out of memory, and starts again with smaller batches.")
 
+    def episode_batches(self, lengths: Sequence[int]) -> list[list[int]]:
+        return self.policy.memory.episode_batches(lengths) if lengths else []
+
+    def caching_prefixes(self) -> AbstractContextManager[None]:
+        return self.policy.backend.caching_prefixes()
+
     def _batches(self, prompts: Sequence[Rendered], count: int) -> list[SamplingBatch]:
         """Return the memory plan's batches, cut to one prompt where media can't be batched."""
         lengths, backend = [prompt.length for prompt in prompts], self.policy.backend
@@ -77,8 +84,11 @@ class LocalSampler(Sampler[Rendered]):
         """Return the rollouts of one batch of prompts, in the order of the prompts."""
         policy, rows, tuning = self.policy, len(prompts) * count, self.policy.backend.head.tuning
         device = policy.model.device
-        settings = self.settings.model_copy(update={"temperature": self.temperature})
+        limits = [prompt.room(self.settings.max_new_tokens) for prompt in prompts]
+        changes = {"temperature": self.temperature, "max_new_tokens": max(limits)}
+        settings = self.settings.model_copy(update=changes)
         token_sampler = TokenSampler(settings, policy.renderer, rows, uniforms, tuning, device)
         with policy.autocast(keep_casts=True):
             policy.backend.generate(prompts, count, token_sampler)
-        return token_sampler.rollouts(self.weights_version)
+        rollouts = token_sampler.rollouts(self.weights_version)
+        return [rollout.first(limits[row // count]) for row, rollout in enumerate(rollouts)]

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Generic, TypeVar
 
 from torch import Tensor
@@ -31,6 +31,17 @@ class Sampler(ABC, Generic[P]):
 
         Without seeds, it takes the likeliest action at every turn.
         """
+
+    def episode_batches(self, lengths: Sequence[int]) -> list[list[int]]:
+        """Divide episodes with prompts of these lengths into runs that can be under way at once."""
+        return [list(range(len(lengths)))] if lengths else []
+
+    def caching_prefixes(self) -> AbstractContextManager[None]:
+        """Within the block, spare a prompt the work that an earlier one and its reply have done.
+
+        A server has such a cache of its own.
+        """
+        return nullcontext()
 
     def update_weights(self, weights: NamedWeights, version: int) -> None:
         """Sample with these weights from now on, and mark rollouts with their version.

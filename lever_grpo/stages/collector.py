@@ -122,7 +122,8 @@ class GroupCollector:
             if after_sampling:
                 after_sampling()
         with self.timed("reward"):
-            results = ranks.split(reward, slots)
+            split = context.split_sampling if context.environment.keeps_state else ranks.split
+            results = split(reward, slots)
         if self.settings.overlong_share and self.config.task == "language":
             results = [list(map(self._penalised, *x)) for x in zip(rollouts, results, strict=True)]
         return [Group(*parts) for parts in zip(examples, rollouts, results, strict=True)]
@@ -132,8 +133,9 @@ class GroupCollector:
         if result.reward is None:
             return result
         limit = self.context.policy.max_actions
+        # An episode's observations count toward the limit too.
         penalty = overlong_penalty(
-            rollout.chosen_count, limit, self.settings.overlong_share * limit
+            len(rollout.actions), limit, self.settings.overlong_share * limit
         )
         terms = {**result.terms, OVERLONG: penalty}
         return replace(result, reward=result.reward + penalty, terms=terms)

@@ -81,6 +81,7 @@ def _summarise(groups: Sequence[Group]) -> Metrics:
     ]
     names = sorted({name for values in named_values for name in values})
     distinct_shares = (len(set(group.rollouts)) / len(group.rollouts) for group in groups)
+    counts = [rollout.episode.counts() for rollout in rollouts if rollout.episode]
     return {
         **{name: mean_if_any(values.get(name) for values in named_values) for name in names},
         "reward/mean": mean_if_any(rewards),
@@ -93,4 +94,7 @@ def _summarise(groups: Sequence[Group]) -> Metrics:
         "length/mean": mean_if_any(rollout.chosen_count for rollout in rollouts),
         "length/max": max(rollout.chosen_count for rollout in rollouts),
         "length/truncated": mean_if_any(rollout.truncated for rollout in rollouts),
+        **{
+            f"episode/{k}": mean_if_any(x[k] for x in counts) for first in counts[:1] for k in first
+        },
     }

@@ -12,6 +12,7 @@ from lever_grpo.data.dialects import PROMPT_COLUMNS, exchange_of
 from lever_grpo.data.media import COLUMNS as MEDIA_COLUMNS
 from lever_grpo.data.media import media_of
 from lever_grpo.data.records import Record, column_key
+from lever_grpo.data.tools import tools_in
 from lever_grpo.tasks.chat.rewards import InThought, strip_thinking
 from lever_grpo.tasks.chat.spec import TaskSpec
 from lever_grpo.tasks.overlap import token_f1
@@ -19,7 +20,7 @@ from lever_grpo.tasks.overlap import token_f1
 
 def parse_row(record: Record, data: Data, labelled: bool) -> ChatRow:
     """Build a chat row from a record, keeping its other columns for the reward functions."""
-    prompt_column, prompt, completion, answer = exchange_of(record, data, labelled)
+    prompt_column, prompt, completion, answer, is_whole = exchange_of(record, data, labelled)
     inline = _inline_media(prompt)
     media = media_of(
         replace(record, fields=inline) if inline else record, data.media_root, data.legacy
@@ -32,9 +33,11 @@ def parse_row(record: Record, data: Data, labelled: bool) -> ChatRow:
     if answer is not None and "answer" not in map(column_key, columns):
         columns["answer"] = answer
     task = record.task(data.task_column if labelled else None)
-    return chat_row(
-        prompt, completion, data.legacy, columns=columns, task=task, where=record.where, media=media
+    tools = (
+        () if data.legacy else tools_in(record.fields.get(record.column("tools", (), "", False)))
     )
+    fields = {"columns": columns, "task": task, "where": record.where, "media": media}
+    return chat_row(prompt, completion, data.legacy, is_whole, tools=tools, **fields)
 
 
 def _inline_media(prompt: Any) -> dict[str, list[Any]]:

@@ -15,6 +15,9 @@ class Environment(Generic[E]):
     An environment of several turns overrides `rollouts`, and masks out what it writes itself.
     """
 
+    has_turns = False
+    keeps_state = False  # whether rewards need objects that stay on the rank that sampled
+
     def __init__(self, sampler: Sampler[E]) -> None:
         self.sampler = sampler
         self._started: list[Future[list[list[Rollout]]]] = []

@@ -9,6 +9,7 @@ import pytest
 
 import lever_grpo
 from tests.support.commands import Run, command, finish, read_lines, start
+from tests.support.episodes import GAME
 from tests.support.ranks import STRATEGIES, Pair
 
 pytestmark = pytest.mark.slow
@@ -158,3 +159,12 @@ def test_two_ranks_take_one_processs_steps(train, task, proxy, pair, tmp_path, s
     for key in ("reward/mean", "grad_norm", "logprob_gap"):
         assert Run(tmp_path).curve(key) == pytest.approx(single.curve(key), rel=0.01, abs=1e-5)
     assert Run(tmp_path).findings().keys() == single.findings().keys()
+
+
+@pytest.mark.parametrize("staleness", [0, 1])
+def test_episodes_of_several_turns(train, served_model, proxy, staleness):
+    settings = ("grpo.max_steps=3", f"sampler.max_staleness={staleness}", "doctor.probe_every=1")
+    run = train(*GAME, f"model.name={served_model}", *proxy.overrides, *settings)
+    assert min(run.curve("episode/turns")) > 1.5
+    assert max(run.curve("logprob_gap")[: 1 if staleness else None]) < 1e-4
+    assert not run.findings("stop")

@@ -1,5 +1,7 @@
 """The check that an image or a clip reaches the sampler, the policy and the reference."""
 
+from dataclasses import replace
+
 from torch import Tensor
 
 from lever_grpo.diagnostics.checks.server import server_log_probs
@@ -22,6 +24,9 @@ def media_ignored(probe: Probe) -> Findings:
     else:
         samples = probe.rollouts, Probe.sample(probe, examples).rollouts
         by_sampler = [list(map(sampler_log_probs, groups)) for groups in samples]
+    if any(rollout.contexts for rollout in probe.flat_rollouts):  # which hold the true pixels
+        replies = [[rollout.first_reply() for rollout in group] for group in probe.rollouts]
+        probe = replace(probe, rollouts=replies)
     before, after = probe.output, probe.compute_logprobs(examples)
     for i in (i for i, copy in enumerate(inverted) if copy):
         rows = slice(2 * i, 2 * i + 2)  # a probe has two rollouts of each example

@@ -42,13 +42,16 @@ def truncated(window: Window) -> Findings:
     samples = sum(group.size for group in window.groups)
     if window.can_warn and cut > window.config.doctor.truncated * samples:
         masked = "They are masked, so they teach nothing. " * window.config.grpo.mask_truncated
+        has_turns = window.environment.has_turns
         yield Finding(
             "truncated",
             "warn",
             f"{cut:,} of the {samples:,} samples in {window} were cut off at "
-            f"{window.policy.max_actions} tokens.",
+            f"{window.policy.max_actions} tokens{', or at their last turn' * has_turns}.",
             f"{masked}The reward sees unfinished answers, so a gain may be brevity and no more.",
-            "Raise sampling.max_new_tokens, or end the answers with sampling.stop.",
+            "Raise environment.max_turns, or sampling.max_new_tokens, which counts observations."
+            if has_turns
+            else "Raise sampling.max_new_tokens, or end the answers with sampling.stop.",
         )
 
 

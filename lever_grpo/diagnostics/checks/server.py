@@ -36,7 +36,7 @@ def server_log_probs(probe: Probe, examples: Sequence[Any]) -> list[Tensor]:
 
 def _scored_rollouts(probe: Probe) -> list[Any]:
     """Return the start of each example's first rollout."""
-    return [group[0].first(SCORED_ACTIONS) for group in probe.rollouts]
+    return [group[0].first_reply().first(SCORED_ACTIONS) for group in probe.rollouts]
 
 
 class ServerWatch:

@@ -68,7 +68,8 @@ def _other_renderings(
             "the SFT with it.",
         )
     if adapter is not None and not Path(adapter, "lever_grpo.yaml").exists():
-        whole = renderer.encode_as_history(example.row.prompt) if not example.media else None
+        is_plain = not (example.media or example.row.tools)
+        whole = renderer.encode_as_history(example.row.prompt) if is_plain else None
         yield (
             "in a whole conversation",
             whole or example.tokens,
@@ -94,6 +95,6 @@ def _render_with(renderer: Renderer, settings: Chat, example: PromptExample) -> 
         other = Renderer(
             renderer.tokenizer, settings, renderer.end_ids, renderer.processor, renderer.today
         )
-        return other.render(example.row.prompt, example.media).tokens
+        return other.render(example.row.prompt, example.media, example.row.tools).tokens
     except (ValueError, UserError):
         return ()

@@ -1,6 +1,7 @@
 """The two ways to run a language model, and the check that decides between them in every run."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import numpy as np
@@ -32,6 +33,9 @@ class Backend(Protocol):
 
     def pin_media(self, prompts: Sequence[Rendered]) -> None:
         """Keep what is computed of these prompts' media in the cache, for the coming update."""
+
+    def caching_prefixes(self) -> AbstractContextManager[None]:
+        """Keep what `generate` computes within the block, for later prompts that begin with it."""
 
     def compute_logprobs(
         self,

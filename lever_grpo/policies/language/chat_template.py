@@ -11,6 +11,7 @@ from jinja2 import TemplateError
 from lever_grpo.config.language import Chat
 from lever_grpo.data.conversations import Message
 from lever_grpo.data.text_files import read_utf8
+from lever_grpo.data.tools import Tools
 from lever_grpo.errors import UserError
 from lever_grpo.models import pretrained
 
@@ -19,6 +20,7 @@ from lever_grpo.models import pretrained
 ANSWER, QUESTION, THOUGHT = "\ufdd1", "\ufdd2", "\ufdd3"
 PROBE = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
 HOW_TO_SUPPLY = "Set chat.template to a Jinja file, or to a model whose template to take."
+_SHIPPED = {path.stem: path for path in Path(__file__).parent.glob("templates/*.jinja")}
 _CLOCK_CALL = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 
 
@@ -55,7 +57,7 @@ class ChatTemplate:
         own = template_of(self._processing_class, has_tools="tools" in self._arguments)
         return str(self._arguments.get("chat_template", own))
 
-    def apply(self, messages: Sequence[Message], generate: bool = False) -> str:
+    def apply(self, messages: Sequence[Message], generate: bool = False, tools: Tools = ()) -> str:
         """Return the template's text for the messages, or raise ValueError if it refuses them.
 
         `generate` adds the generation prompt, or leaves a final assistant message open.
@@ -67,7 +69,7 @@ class ChatTemplate:
                 tokenize=False,
                 add_generation_prompt=generate and not continues,
                 continue_final_message=continues,
-                **self._arguments,
+                **self._arguments | ({"tools": [*tools]} if tools else {}),
             )
         except (TemplateError, TypeError) as error:  # TypeError is for a field that is not text
             raise ValueError(f"the chat template refuses it: {error}") from None
@@ -94,9 +96,9 @@ def template_of(processing_class: Any, has_tools: bool = False) -> str | None:
 
 
 def load_template(source: str, reads_media: bool, trust: bool) -> str | None:
-    """Return the template in a Jinja file, or that of a model's folder or Hub name."""
-    if Path(source).is_file():
-        return read_utf8(Path(source))
+    """Return one of our templates, that in a Jinja file, or that of a model's folder or name."""
+    if (path := _SHIPPED.get(source, Path(source))).is_file():
+        return read_utf8(path)
     if source.endswith((".jinja", ".jinja2", ".j2")):
         raise UserError(f"There is no file {source}.")
     auto_class = "AutoProcessor" if reads_media else "AutoTokenizer"

@@ -5,7 +5,7 @@ It serves the models that the fast path can't, and the fast path is checked agai
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from lever_grpo.models.pretrained import generate_greedily, pad_left
 from lever_grpo.policies.language.attention import length_buckets
+from lever_grpo.policies.language.context import model_inputs
 from lever_grpo.policies.language.head import Head, TokenLogprobs
 from lever_grpo.policies.language.renderer import Completions, Rendered, Renderer, Tokens
 from lever_grpo.policies.language.token_sampler import TokenSampler
@@ -33,6 +34,10 @@ class HFBackend:
 
     def pin_media(self, prompts: Sequence[Rendered]) -> None:
         """Do nothing, since this backend keeps nothing between passes."""
+
+    def caching_prefixes(self) -> AbstractContextManager[None]:
+        """Do nothing, so that each turn of an episode computes the earlier ones again."""
+        return nullcontext()
 
     def compute_logprobs(
         self,
@@ -97,7 +102,7 @@ class HFBackend:
         assert self.processor is not None
         inputs = {
             name: torch.cat([value] * rows).to(self.model.device)
-            for name, value in self.processor.inputs(prompt.text, prompt.media).items()
+            for name, value in model_inputs(prompt, self.processor).items()
         }
         return inputs.pop("input_ids"), inputs.pop("attention_mask"), inputs
 

@@ -7,6 +7,7 @@ Axes: p prompts, g rows of each, n rows, h key heads, r query heads of each, t t
 """
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -65,6 +66,24 @@ class KVCache:
         self._length += 1
         return has_shrunk or is_full
 
+    def save(self, written: Mapping[int, list[int]]) -> None:
+        """Hand the keys and values of these rows' tokens to the prefix cache."""
+        prefixes = self.packing.prefixes
+        assert prefixes is not None
+        for bucket in self._buckets:
+            # A ring that has wrapped lacks the first keys, so the next turn computes them again.
+            if any(self.length > (x.window or self.length) for x in bucket.layers.values()):
+                continue
+            places, steps = list[int](), list[int]()
+            for place, row in enumerate(bucket.rows):
+                tokens = written.get(row, [])[: self.length]  # the newest has not been run
+                prefixes.add(self.packing.prompts[row // self.count][-1], tokens)
+                places += [place] * len(tokens)
+                steps += range(len(tokens))
+            at = self._length.new_tensor(places), slice(None), self._length.new_tensor(steps)
+            for index, layer in bucket.layers.items():
+                prefixes.append(index, layer.keys[at], layer.values[at])
+
     def reserve(self, tokens: int) -> None:
         """Grow to this many tokens for each row, a layer at a time so that little is held twice."""
         self.capacity = min(tokens, self.limit)
@@ -91,6 +110,9 @@ class KVCache:
     ) -> Tensor:
         """Store one layer's keys and values, and attend. All tensors are [tokens, heads, dim]."""
         if not self.length:
+            if prefixes := self.packing.prefixes:
+                prefixes.append(layer, key.to(value.dtype), value)
+                key, value = prefixes.states(layer)
             for bucket in self._buckets:
                 bucket.store_prompts(layer, key.to(value.dtype), value, window)
             return self.packing.attend(layer, query, key, value, scale, window)

@@ -137,7 +137,7 @@ class LanguageMemoryPlan(MemoryPlan):
             return shared * example.length * max(self.costs.token(recompute) / room, 1 / tokens)
 
         def rollout_cost(example: Any, rollout: Rollout) -> float:
-            prompt, length = example.length, len(rollout.actions)
+            prompt, length = example.length, _length(example, rollout)
             computed = length if shared else prompt + length
             return max(self.costs.rollout(prompt, length, recompute) / room, computed / tokens)
 
@@ -176,6 +176,19 @@ class LanguageMemoryPlan(MemoryPlan):
         parts = [range(count)[start : start + rows] for start in range(0, count, rows)]
         return [SamplingBatch(sorted(batch), part) for batch in batches for part in parts]
 
+    def episode_batches(self, lengths: Sequence[int]) -> list[list[int]]:
+        """Divide episodes whose prompts have these lengths into batches that fit until they end.
+
+        An episode's keys and values are held twice: for decoding, and for its next turn.
+        """
+        limit, size = self.config.sampling.max_new_tokens, self.config.sampling.batch_size
+        most_rows = (size or self.tuning.max_sampled_rows) >> self.halvings["sampling"]
+        longest = max(lengths) + limit
+        each = self.costs.sampling_batch([longest], 1) + self.costs.model.cache(longest, False)
+        rows = max(most_rows if size else min(most_rows, int(self._room("sampling") / each)), 1)
+        indices = list(range(len(lengths)))
+        return [indices[start : start + rows] for start in range(0, len(indices), rows)]
+
     def estimate_sampling(self, lengths: Sequence[int], rows: int) -> float:
         """Return the bytes that the plan expects a sampling batch to add to the resident ones."""
         return self._fixed["sampling"] + self.costs.sampling_batch(lengths, rows)
@@ -200,4 +213,10 @@ class LanguageMemoryPlan(MemoryPlan):
 
 def _shape(example: Any, rollouts: Sequence[Rollout]) -> tuple[int, list[int]]:
     """Return the length of an example's prompt, and those of its rollouts."""
-    return example.length, [len(rollout.actions) for rollout in rollouts]
+    return example.length, [_length(example, rollout) for rollout in rollouts]
+
+
+def _length(example: Any, rollout: Rollout) -> int:
+    """Return the tokens that a rollout adds to its example's prompt, with its images expanded."""
+    start, context = rollout.contexts[-1] if rollout.contexts else (0, example)
+    return max(int(context.length - example.length) + len(rollout.actions) - start, 1)

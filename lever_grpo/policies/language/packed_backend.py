@@ -3,7 +3,8 @@
 The model runs as it is, but for an attention function that hands its work to a `layout`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
 
@@ -18,6 +19,7 @@ from lever_grpo.policies.language.fused_decoder import FusedDecoder, can_fuse
 from lever_grpo.policies.language.head import Head, TokenLogprobs
 from lever_grpo.policies.language.kv_cache import KVCache
 from lever_grpo.policies.language.packing import Packing
+from lever_grpo.policies.language.prefix_cache import PrefixCache
 from lever_grpo.policies.language.renderer import Completions, Rendered, Renderer
 from lever_grpo.policies.language.token_sampler import TokenSampler
 from lever_grpo.policies.language.vision.media_encoder import ExpandedPrompts, MediaEncoder
@@ -74,6 +76,16 @@ class PackedBackend:
             self.encoder.family.text_model(model) if self.encoder else model.base_model
         )
         self.decoding_weights = DecodingWeights(self.text_model, model.get_output_embeddings())
+        self._prefixes: PrefixCache | None = None
+
+    @contextmanager
+    def caching_prefixes(self) -> Iterator[None]:
+        """Keep what `generate` computes within the block, for later prompts that begin with it."""
+        self._prefixes = PrefixCache()
+        try:
+            yield
+        finally:
+            self._prefixes = None
 
     def pin_media(self, prompts: Sequence[Rendered]) -> None:
         """Keep the encodings of these prompts' media in the cache, for the coming update."""
@@ -98,7 +110,7 @@ class PackedBackend:
         self, prompts: Sequence[Rendered], count: int, sampler: TokenSampler, also: Completions = ()
     ) -> TokenLogprobs | None:
         """Run the model until the token sampler is done, and return the log-probs of `also`."""
-        with self.decoding_weights.in_use(sampler.limit) as linears:
+        with self.decoding_weights.in_use(sampler.limit) as linears, self._forgetting_on_error():
             fused = None
             if can_fuse(self.text_model, linears):
                 fused = FusedDecoder(self.text_model, linears, self.windows or [])
@@ -106,10 +118,23 @@ class PackedBackend:
             decode = partial(self.decode, cache, fused=fused)
             step = ReplayedStep(decode, self.uses_cuda_graphs and logits.is_cuda)
             while sampler.choose(logits):
+                if self._prefixes and len(sampler.rows) < len(cache.rows):
+                    cache.save(sampler.tokens_of({*cache.rows} - {*sampler.rows}))
                 if cache.advance(sampler.rows):
                     step.forget()
                 logits = step(sampler.newest)
+            if self._prefixes:
+                cache.save(sampler.tokens_of(cache.rows))
         return log_probs
+
+    @contextmanager
+    def _forgetting_on_error(self) -> Iterator[None]:
+        """Empty the prefix cache after an error, which may have left it without some layers."""
+        try:
+            yield
+        except BaseException:
+            self._prefixes = self._prefixes and PrefixCache()
+            raise
 
     def prefill(
         self,
@@ -120,7 +145,7 @@ class PackedBackend:
         fused: FusedDecoder | None = None,
     ) -> tuple[KVCache, Tensor, TokenLogprobs | None]:
         """Run the prompts. Return their cache, each row's first logits, and `also`'s log-probs."""
-        packing, inputs = self._pack(prompts, also or [[] for _ in prompts])
+        packing, inputs = self._pack(prompts, also or [[] for _ in prompts], self._prefixes)
         cache = KVCache(packing, count, limit)
         if fused:
             hidden = fused(inputs["inputs_embeds"][0], packing.positions, cache)
@@ -138,12 +163,15 @@ class PackedBackend:
         return self.head.logits(self._run({"inputs_embeds": embedded[None]}, positions, cache))
 
     def _pack(
-        self, prompts: Sequence[Rendered], completions: Completions
+        self,
+        prompts: Sequence[Rendered],
+        completions: Completions,
+        prefixes: PrefixCache | None = None,
     ) -> tuple[Packing, dict[str, Any]]:
         """Pack prompts and completions into one row. Return it with the text model's arguments."""
         expanded = ExpandedPrompts([prompt.tokens for prompt in prompts])
         expanded = self.encoder.expand_placeholders(prompts) if self.encoder else expanded
-        packing = Packing(expanded, completions, self.head.tuning, self.model.device)
+        packing = Packing(expanded, completions, self.head.tuning, self.model.device, prefixes)
         if self.encoder:
             return packing, self.encoder.text_inputs(expanded, packing.tokens)
         return packing, {"inputs_embeds": self.model.get_input_embeddings()(packing.tokens)}

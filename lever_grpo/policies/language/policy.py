@@ -16,6 +16,7 @@ from lever_grpo.core.rollouts import Example
 from lever_grpo.errors import UserError
 from lever_grpo.policies.language.backends import assume_backend, choose_backend
 from lever_grpo.policies.language.checkpointing import checkpointable_layers, checkpointing
+from lever_grpo.policies.language.context import Segments
 from lever_grpo.policies.language.footprint import measure_footprint, weight_sizes
 from lever_grpo.policies.language.head import Head
 from lever_grpo.policies.language.layers import decoder_blocks
@@ -112,16 +113,21 @@ class LanguagePolicy(Policy[Prompt]):
     def compute_logprobs(
         self, examples: Sequence[Prompt], rollouts: GroupedRollouts, temperature: float
     ) -> PolicyOutput:
-        completions = [[rollout.actions for rollout in group] for group in rollouts]
+        segments = Segments(examples, rollouts)
+        needs_passes = not self.backend.batches_media and len(segments.prompts) > 1
+        if self.is_sharded and needs_passes and any(x.media for x in segments.prompts):
+            raise UserError(
+                "On the plain path, a sharded model can't train on episodes that have images of "
+                "their own. Use trainer=ddp."
+            )
         recomputes = torch.is_grad_enabled() and self.memory.recomputes(examples, rollouts)
         recomputed = self._checkpointable if recomputes else []
         with self.autocast(), checkpointing(recomputed), self._reaching_every_part():
             flat = self.backend.compute_logprobs(
-                examples, completions, temperature, self.is_sharded
+                segments.prompts, segments.completions, temperature, self.is_sharded
             )
         loss_mask = padded_loss_mask(rollouts).to(self.model.device)
-        lengths = torch.tensor([len(tokens) for group in completions for tokens in group])
-        is_token = (torch.arange(loss_mask.shape[1]) < lengths[:, None]).to(self.model.device)
+        is_token = segments.covered.to(self.model.device)
         log_probs, entropy = (x.new_zeros(is_token.shape).masked_scatter(is_token, x) for x in flat)
         return PolicyOutput(log_probs, loss_mask, entropy)
 

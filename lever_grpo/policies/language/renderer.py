@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
+from functools import partial
 from typing import Any
 
 from lever_grpo.config.language import Chat
 from lever_grpo.data.conversations import MARKER, Conversation, Message
 from lever_grpo.data.media import Medium
+from lever_grpo.data.tools import Tools
 from lever_grpo.errors import UserError
 from lever_grpo.policies.language.chat_template import (
     ANSWER,
@@ -27,6 +29,7 @@ Completions = Sequence[Sequence[Tokens]]  # a group of completions for each prom
 
 _BREAK = "\ufdd0"  # a Unicode noncharacter, which escapes a control token by splitting it in two
 _ZERO_WIDTH_SPACE = "\u200b"  # replaces `_BREAK` in a text that a processor will encode whole
+_TAG = re.compile(r"<.+>|\[.+\]")  # an added token that is markup, and not a word or whitespace
 _SYSTEM, _TOOL = ({"role": role, "content": QUESTION} for role in ("system", "tool"))
 
 
@@ -42,6 +45,15 @@ class Rendered:
     def length(self) -> int:
         """The prompt's length in tokens. A subclass that has measured its media counts them."""
         return len(self.tokens)
+
+    @property
+    def parts(self) -> tuple["Rendered", ...]:
+        """The stretches that were tokenised apart, and so have their media expanded apart."""
+        return (self,)
+
+    def room(self, max_new_tokens: int) -> int:
+        """Return how many tokens may be sampled after the prompt, under this setting."""
+        return max_new_tokens
 
 
 class Renderer:
@@ -94,27 +106,34 @@ class Renderer:
         # Placeholders are escaped even if they are not tokens, since the processor expands them.
         patterns = map(re.escape, [*self._control, *placeholders])
         self._control_pattern = re.compile("|".join(patterns) or "(?!)")
+        # Qwen's <tool_response>, for one, is an added token that is not marked as special.
+        tags = filter(_TAG.fullmatch, map(str, tokenizer.added_tokens_decoder.values()))
+        self._tag_pattern = re.compile(
+            "|".join([self._control_pattern.pattern, *map(re.escape, tags)])
+        )
         # Decoding keeps these control tokens at first, to find where a thought or answer starts.
         markup = self._reply_format.markup
         self._markup_tokens = [text for text in self._control if text in markup]
         kept_ids = {self._control[text] for text in self._markup_tokens}
         self._hidden_ids = set(self._control.values()) - kept_ids | set(self.end_ids)
 
-    def render(self, prompt: Conversation, media: tuple[Medium, ...] = ()) -> Rendered:
+    def render(
+        self, prompt: Conversation, media: tuple[Medium, ...] = (), tools: Tools = ()
+    ) -> Rendered:
         """Tokenise a prompt that may have media, with one placeholder for each medium."""
         if not media:
-            return Rendered(tokens=self.encode_prompt(prompt))
+            return Rendered(tokens=self.encode_prompt(prompt, tools))
         if self.processor is None:
             raise ValueError(f"it has {media[0].kind}, and the model reads text alone")
-        text = self._apply_template(self._messages(prompt), generate=True)
-        return self._encode_with_media(text, media)
+        text = self._apply_template(self._messages(prompt), generate=True, tools=tools)
+        return self.encode_with_media(text, media)
 
     def render_without_template(
         self, pieces: Sequence[str], images: tuple[Medium, ...]
     ) -> Rendered:
         """Tokenise pieces of text with an image between each two, without the chat template."""
         text = self._media_markup("image").join(map(self._escape, pieces))
-        return self._encode_with_media((self.tokenizer.bos_token or "") + text, images)
+        return self.encode_with_media((self.tokenizer.bos_token or "") + text, images)
 
     def expand(self, prompt: Rendered, texts: Sequence[str]) -> Tokens:
         """Return the prompt's tokens with each medium's placeholder replaced by one of `texts`."""
@@ -129,16 +148,17 @@ class Renderer:
         """Return the exact text of the tokens, special tokens included."""
         return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
-    def encode_prompt(self, prompt: Conversation) -> Tokens:
+    def encode_prompt(self, prompt: Conversation, tools: Tools = ()) -> Tokens:
         """Tokenise a prompt without media, ready for the model to continue.
 
         Messages go through the chat template. Plain text does so only under `chat.wrap_text`.
         """
         if not isinstance(prompt, str) or self.settings.wrap_text:
-            return self._encode_escaped(self._apply_template(self._messages(prompt), generate=True))
+            text = self._apply_template(self._messages(prompt), generate=True, tools=tools)
+            return self.encode_escaped(text)
         first = tuple(self.tokenizer("").input_ids[:1])
         bos = first if first == (self.tokenizer.bos_token_id,) else ()
-        body = self._encode_escaped(prompt if self.settings.prerendered else self._escape(prompt))
+        body = self.encode_escaped(prompt if self.settings.prerendered else self._escape(prompt))
         return body if body[:1] == bos else bos + body
 
     def encode_as_history(self, prompt: Conversation) -> Tokens | None:
@@ -152,7 +172,7 @@ class Renderer:
         messages = self._messages(prompt)
         history = self._apply_template([*messages, PROBE[1]]).partition(ANSWER)[0]
         opening = self._apply_template(messages, generate=True)
-        return self._encode_escaped(opening if history.startswith(opening) else history)
+        return self.encode_escaped(opening if history.startswith(opening) else history)
 
     def encode_completion(self, prompt: Conversation, completion: str) -> Tokens:
         """Tokenise a completion as the template writes it after `prompt`, up to its end token."""
@@ -162,7 +182,7 @@ class Renderer:
         text = self._format_after(prompt, completion).write(
             self._escape(completion), self._end_text
         )
-        return (*self._encode_escaped(text), next(i for i in ends if i is not None))
+        return (*self.encode_escaped(text), next(i for i in ends if i is not None))
 
     def completion_bound(self, completion: str) -> int:
         """Return an upper bound on the length of `encode_completion`, without tokenising."""
@@ -223,15 +243,15 @@ class Renderer:
             return ReplyFormat.of_text(self._apply_template(messages, generate=True), completion)
         else:
             with suppress(ValueError):  # a template may take a prompt, and refuse it answered
-                return ReplyFormat.of_template(self._required_template(), messages, completion)
-        return ReplyFormat.of_template(self._required_template(), PROBE[:1], completion)
+                return ReplyFormat.of_template(self.required_template(), messages, completion)
+        return ReplyFormat.of_template(self.required_template(), PROBE[:1], completion)
 
     def _messages(self, prompt: Conversation) -> list[Message]:
         """Return the prompt as escaped messages, led by `chat.system` if it has no system turn."""
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*prompt]
         if self.settings.system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self.settings.system}, *messages]
-        return list(map(self._escape_nested, messages))
+        return list(map(self.escape_nested, messages))
 
     def _media_markup(self, kind: str) -> str:
         """Return what the template writes for an image or a video; "" if the model reads none."""
@@ -243,10 +263,12 @@ class Renderer:
         text = self._apply_template([{"role": "user", "content": [before, {"type": kind}, after]}])
         return text.partition(QUESTION)[2].partition(ANSWER)[0] or placeholder
 
-    def _apply_template(self, messages: Sequence[Message], generate: bool = False) -> str:
-        return self._required_template().apply(messages, generate)
+    def _apply_template(
+        self, messages: Sequence[Message], generate: bool = False, tools: Tools = ()
+    ) -> str:
+        return self.required_template().apply(messages, generate, self.escape_nested([*tools]))
 
-    def _required_template(self) -> ChatTemplate:
+    def required_template(self) -> ChatTemplate:
         """Return the chat template. Its absence is no fault of a row's, so it is a `UserError`."""
         if self._template is None:
             raise UserError(
@@ -255,23 +277,26 @@ class Renderer:
             )
         return self._template
 
-    def _escape(self, text: str) -> str:
+    def _escape(self, text: str, all_tags: bool = False) -> str:
         """Put a `_BREAK` inside each control token, so that a row's text can't open a turn."""
+        pattern = self._tag_pattern if all_tags else self._control_pattern
         text = text.replace(_BREAK, "")
-        return self._control_pattern.sub(lambda match: match[0][0] + _BREAK + match[0][1:], text)
+        return pattern.sub(lambda match: match[0][0] + _BREAK + match[0][1:], text)
 
-    def _escape_nested(self, value: Any) -> Any:
+    def escape_nested(self, value: Any, all_tags: bool = False) -> Any:
         """Escape every string in a message, keys included.
 
-        A template may write any of them: the role, a name, a tool's arguments.
+        A template may write any of them: the role, a name, a tool's arguments. `all_tags` also
+        escapes the tags that a row may use, such as `<think>`, but a tool's output may not.
         """
+        escape = partial(self.escape_nested, all_tags=all_tags)
         if isinstance(value, Mapping):
-            return {self._escape_nested(key): self._escape_nested(value[key]) for key in value}
+            return {escape(key): escape(value[key]) for key in value}
         if isinstance(value, list):
-            return list(map(self._escape_nested, value))
-        return self._escape(value) if isinstance(value, str) else value
+            return list(map(escape, value))
+        return self._escape(value, all_tags) if isinstance(value, str) else value
 
-    def _encode_with_media(self, escaped: str, media: tuple[Medium, ...]) -> Rendered:
+    def encode_with_media(self, escaped: str, media: tuple[Medium, ...]) -> Rendered:
         """Tokenise escaped text, which must hold one placeholder for each medium."""
         assert self.processor is not None
         text = escaped.replace(_BREAK, _ZERO_WIDTH_SPACE)
@@ -280,7 +305,7 @@ class Renderer:
             raise ValueError(f"the model's chat template has no place for its {media[0].kind}")
         return Rendered(tokens=self._encode(text), media=media, text=text)
 
-    def _encode_escaped(self, escaped: str) -> Tokens:
+    def encode_escaped(self, escaped: str) -> Tokens:
         """Tokenise the pieces between `_BREAK`s separately, so that no token spans one."""
         return tuple(token for piece in escaped.split(_BREAK) for token in self._encode(piece))
 

@@ -1,5 +1,7 @@
 """Choosing each next token from its logits, and deciding when a row has ended."""
 
+from collections.abc import Iterable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -90,6 +92,10 @@ class TokenSampler:
             sampled = tuple(tokens[:end]), truncated, tuple(log_probs[:end])
             rollouts.append(Rollout(*sampled, weights_version=weights_version))
         return rollouts
+
+    def tokens_of(self, rows: Iterable[int]) -> dict[int, list[int]]:
+        """Return what each of these rows has written."""
+        return {row: self.tokens[row, : self.lengths.get(row, self.step)].tolist() for row in rows}
 
     def _scaled(self, logits: Tensor) -> Tensor:
         return logits if self.settings.temperature == 1 else logits / self.settings.temperature

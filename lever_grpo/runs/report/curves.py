@@ -15,6 +15,7 @@ _STEP_CHARTS = {  # a chart's title, and glob patterns for the metrics in it
         "KL from the reference": ["kl"],
         "Entropy": ["entropy"],
         "Length": ["length/mean", "length/max"],
+        "In an episode": ["episode/*"],
         "Gradient norm": ["grad_norm"],
         "Seconds for a step": ["time/step"],
     },

@@ -12,6 +12,7 @@ import msgpack
 import torch
 from torch import Tensor
 
+from lever_grpo.policies.language.context import model_inputs
 from lever_grpo.policies.language.renderer import Rendered, Renderer
 from lever_grpo.policies.language.vision.families import Inputs
 from lever_grpo.samplers.vllm.client import Json
@@ -28,7 +29,7 @@ def prompt_fields(prompt: Rendered, renderer: Renderer, dtype: torch.dtype, salt
     if not prompt.media:
         return {"token_ids": list(prompt.tokens)}
     assert renderer.processor is not None
-    inputs = renderer.processor.inputs(prompt.text, prompt.media)
+    inputs = model_inputs(prompt, renderer.processor)
     tokens = inputs["input_ids"][0].tolist()
     items = renderer.processor.family.split_media(inputs)
     features: Json = {"mm_hashes": {}, "mm_placeholders": {}, "kwargs_data": {}}

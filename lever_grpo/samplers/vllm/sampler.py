@@ -96,9 +96,10 @@ class VllmSampler(RemoteSampler[Rendered]):
                 choosing: Json = {"temperature": 0}
             else:  # vLLM gives a group's rollouts this seed and the ones after it
                 choosing = {"temperature": self.temperature, "seed": seeds[index] % 2**62}
-            parameters = self._sampling_parameters() | choosing | {"n": count}
+            parameters = self._sampling_parameters(limits[index]) | choosing | {"n": count}
             return self._prompt_fields(prompts[index]) | {"sampling_params": parameters}
 
+        limits = [prompt.room(self.decoding.max_new_tokens) for prompt in prompts]
         has_media = any(prompt.media for prompt in prompts)
         at_once = _MEDIA_REQUESTS_AT_ONCE if has_media else _TEXT_REQUESTS_AT_ONCE
         if self.decoding.batch_size:
@@ -111,7 +112,8 @@ class VllmSampler(RemoteSampler[Rendered]):
         in_order = (
             sorted(replies[i]["choices"], key=lambda x: x["index"]) for i in sorted(replies)
         )
-        return [list(map(self._rollout, choices)) for choices in in_order]
+        pairs = zip(in_order, limits, strict=True)
+        return [[self._rollout(choice, limit) for choice in choices] for choices, limit in pairs]
 
     def score(self, prompts: Sequence[Rendered], rollouts: Sequence[Rollout]) -> list[list[float]]:
         """Score each token in a request of its own.
@@ -172,14 +174,14 @@ class VllmSampler(RemoteSampler[Rendered]):
             scores.append(next(x["logprob"] for x in candidates if x["token_id"] == token))
         return scores
 
-    def _sampling_parameters(self) -> Json:
+    def _sampling_parameters(self, limit: int) -> Json:
         decoding = self.decoding
         return {
             "top_p": decoding.top_p,
             "top_k": decoding.top_k or 0,
             "min_p": decoding.min_p,
-            "min_tokens": decoding.min_new_tokens,
-            "max_tokens": decoding.max_new_tokens,
+            "min_tokens": min(decoding.min_new_tokens, limit),
+            "max_tokens": limit,
             "presence_penalty": decoding.presence_penalty,
             "frequency_penalty": decoding.frequency_penalty,
             "logit_bias": dict.fromkeys(self.renderer.placeholder_ids, _NEVER) or None,
@@ -191,9 +193,9 @@ class VllmSampler(RemoteSampler[Rendered]):
             "logprobs": 0,
         }
 
-    def _rollout(self, choice: Json) -> Rollout:
+    def _rollout(self, choice: Json, limit: int) -> Rollout:
         """Convert a choice to a rollout that ends where the local sampler would have ended it."""
-        tokens, limit = choice["token_ids"], self.decoding.max_new_tokens
+        tokens = choice["token_ids"]
         log_probs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
 
         def has_stop_string(length: int) -> bool:

@@ -12,7 +12,7 @@ from lever_grpo.policies.language.policy import Prompt
 from lever_grpo.policies.language.renderer import Renderer, Tokens, token_count_bound
 from lever_grpo.runtime import console
 
-_EAGER_ROWS = 1000  # this many rows at the start are always tokenised at once
+EAGER_ROWS = 1000  # this many rows at the start are always tokenised at once
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -89,11 +89,11 @@ class PromptBuilder:
         structure = None if has_control_token else _structure(row)
         overhead = self.overheads.get(structure, self.limit)
         bound = overhead + token_count_bound(row.input)
-        if self.may_defer and index >= _EAGER_ROWS and bound <= self.limit:
+        if self.may_defer and index >= EAGER_ROWS and bound <= self.limit:
             return PromptExample(
                 id=index, task=row.task, row=row, tokens=self.tokenise, length_bound=bound
             )
-        rendered, extra = self.renderer.render(row.prompt, row.media), 0
+        rendered, extra = self.renderer.render(row.prompt, row.media, row.tools), 0
         for medium in reversed(row.media):  # so that the row keeps its first medium's size
             if isinstance(size := self.media_sizes[medium], str):
                 raise ValueError(size)
@@ -115,7 +115,7 @@ class PromptBuilder:
 def _tokenise(renderer: Renderer, example: PromptExample) -> Tokens:
     """Tokenise a prompt on its first use, raising UserError with its row if that fails."""
     try:
-        return renderer.encode_prompt(example.row.prompt)
+        return renderer.encode_prompt(example.row.prompt, example.row.tools)
     except ValueError as error:
         raise UserError(f"{example.row.where}: {error}.") from None
 
@@ -127,9 +127,8 @@ def _structure(row: ChatRow) -> object:
     assistant message, whose text has to be found in the template's output to be continued.
     """
     if isinstance(row.prompt, str):
-        return "text"
+        return f"text {row.tools}"
     if row.media or row.prompt[-1]["role"] == "assistant":
         return None
-    return tuple(
-        [turn["role"] if len(turn) == 2 else str({**turn, "content": ""}) for turn in row.prompt]
-    )
+    turns = [x["role"] if len(x) == 2 else str({**x, "content": ""}) for x in row.prompt]
+    return (*turns, str(row.tools))

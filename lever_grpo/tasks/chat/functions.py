@@ -1,19 +1,16 @@
 """Calling one reward function as TRL would, with a time limit and checks on what it returns."""
 
-import asyncio
 import inspect
 import math
-import signal
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import Any
 
 from lever_grpo.config.functions import accepted_arguments, describe_raised, signature_of
 from lever_grpo.errors import UserError
-from lever_grpo.runtime import console
+from lever_grpo.runtime.event_loop import run_coroutine
+from lever_grpo.runtime.time_limit import time_limit
 
 
 class Unscored:
@@ -48,9 +45,9 @@ class RewardBatch:
         return RewardBatch(columns, self.shared, [slice(0, span.stop - span.start)], [location])
 
     def with_completions(self, as_text: bool) -> "RewardBatch":
-        """Return the call with each completion as text, or else as a list of one message."""
-        texts = map(completion_text, self.columns["completions"])
-        completions = [t if as_text else [{"role": "assistant", "content": t}] for t in texts]
+        """Return the call with each completion as text, or else as a list of messages."""
+        convert = completion_text if as_text else completion_messages
+        completions = list(map(convert, self.columns["completions"]))
         return replace(self, columns={**self.columns, "completions": completions})
 
 
@@ -74,8 +71,14 @@ class Scores:
 
 
 def completion_text(completion: Any) -> str:
-    """Return the text of a completion, which is a string or a list of one message."""
-    return completion if isinstance(completion, str) else str(completion[0]["content"])
+    """Return the text of a completion, or that of the last of its messages."""
+    return completion if isinstance(completion, str) else str(completion[-1]["content"])
+
+
+def completion_messages(completion: Any) -> list[Any]:
+    """Return the messages of a completion. Plain text is one of the assistant's."""
+    is_text = isinstance(completion, str)
+    return [{"role": "assistant", "content": completion}] if is_text else list(completion)
 
 
 class RewardFailure(BaseException):
@@ -121,44 +124,19 @@ class RewardFunction:
         try:
             with self._time_limit():
                 returned = self.function(**accepted_arguments(self._signature, arguments))
-                return _run_coroutine(returned) if inspect.iscoroutine(returned) else returned
+                return run_coroutine(returned) if inspect.iscoroutine(returned) else returned
         except UserError:
             raise
         except Exception as error:
             raise RewardFailure(describe_raised(error, callers=1)) from None
 
-    @contextmanager
-    def _time_limit(self) -> Iterator[None]:
-        """Interrupt the block with a `RewardTimeout` if it outlasts the timeout.
-
-        This uses SIGVTALRM, since maths checkers need the main thread and use SIGALRM themselves.
-        """
+    def _time_limit(self) -> AbstractContextManager[None]:
+        """Interrupt the block with a `RewardTimeout` if it outlasts the timeout."""
         if self.timeout is None:
-            yield
-            return
+            return nullcontext()
         message = f"took longer than reward.timeout={self.timeout:g} seconds"
-        thread = threading.current_thread()
-        can_interrupt = hasattr(signal, "SIGVTALRM") and thread is threading.main_thread()
-
-        def on_signal(*_: object) -> None:
-            raise RewardTimeout(message)
-
-        def on_timeout() -> None:
-            # Warn as well, since compiled code may not stop for the signal.
-            console.warn(f"The reward function {self.name} {message}.")
-            if can_interrupt and thread.ident:
-                signal.pthread_kill(thread.ident, signal.SIGVTALRM)
-
-        old_handler = signal.signal(signal.SIGVTALRM, on_signal) if can_interrupt else None
-        timer = threading.Timer(self.timeout, on_timeout)
-        timer.start()
-        try:
-            yield
-        finally:
-            timer.cancel()
-            timer.join()
-            if can_interrupt:
-                signal.signal(signal.SIGVTALRM, old_handler)
+        warning = f"The reward function {self.name} {message}."
+        return time_limit(self.timeout, RewardTimeout(message), warning)
 
 
 def _validate_reward(value: Any) -> Reward:
@@ -169,23 +147,3 @@ def _validate_reward(value: Any) -> Reward:
         if not isinstance(value, str | bytes) and not math.isinf(number := float(value)):
             return None if math.isnan(number) else number
     raise RewardFailure(f"returned {repr(value)[:60]}, which is neither a finite number nor None")
-
-
-def _run_coroutine(coroutine: Any) -> Any:
-    """Run a coroutine on the shared event loop, and wait for its result."""
-    future = asyncio.run_coroutine_threadsafe(coroutine, _event_loop())
-    try:
-        return future.result()
-    finally:
-        future.cancel()
-
-
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """Return the process's event loop for async reward functions, which runs in its own thread.
-
-    There is only one, since an async client is tied to the loop that first used it.
-    """
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop

@@ -8,9 +8,11 @@ from functools import cached_property
 from typing import Any
 
 from lever_grpo.config.language import Judge
+from lever_grpo.core.episodes import Episode
 from lever_grpo.core.seeds import digest
 from lever_grpo.data.cache import DiskCache
 from lever_grpo.models.endpoint import Endpoint, answer_in
+from lever_grpo.tasks.chat.episode_text import plain_messages
 from lever_grpo.tasks.chat.functions import Reward, Unscored, completion_text
 
 _SYSTEM_PROMPT = """You grade one reply by this rubric:
@@ -41,15 +43,21 @@ class LlmJudge:
         self.cache = DiskCache(cache_dir, "judgements")
         self.system_prompt = _SYSTEM_PROMPT.format_map(dict(settings))
 
-    def __call__(self, completions: Sequence[Any], lever_grpo_rows: Sequence[Any]) -> list[Reward]:
+    def __call__(
+        self,
+        completions: Sequence[Any],
+        lever_grpo_rows: Sequence[Any],
+        lever_grpo_episodes: Sequence[Episode | None] = (),
+    ) -> list[Reward]:
         """Return each completion's score: None outside `judge.tasks`, `Unscored` on a failure."""
         settings = self.settings
         identity = (settings.name, settings.base_url, settings.temperature, self.system_prompt)
+        episodes = lever_grpo_episodes or [None] * len(completions)
         messages = [
-            _user_message(row, completion_text(completion))
+            _user_message(row, completion_text(completion), episode)
             if settings.tasks is None or row.task in settings.tasks
             else ""
-            for row, completion in zip(lever_grpo_rows, completions, strict=True)
+            for row, completion, episode in zip(lever_grpo_rows, completions, episodes, strict=True)
         ]
         keys = {message: digest(identity, message) for message in messages if message}
         cached = self.cache.get(keys.values())
@@ -95,12 +103,14 @@ def parse_score(text: str, low: float, high: float) -> float:
     raise ValueError(f"no JSON score in {text[:80]!r}")
 
 
-def _user_message(row: Any, reply: str) -> str:
+def _user_message(row: Any, reply: str, episode: Episode | None) -> str:
     """Return what the judge is shown: the prompt, any reference answer, and the reply to grade.
 
     It is JSON, so that nothing the policy writes can pass for the end of the data.
     """
     reference = row.completion or row.columns.get("answer")
     fields = {"prompt": row.prompt, "reference": reference, "reply": reply}
+    if episode:
+        fields |= {"prompt": episode.prompt, "reply": plain_messages(episode.messages)}
     present = {name: value for name, value in fields.items() if value is not None}
     return json.dumps(present, ensure_ascii=False, default=str)

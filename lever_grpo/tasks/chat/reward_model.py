@@ -7,7 +7,8 @@ import torch
 
 from lever_grpo.errors import UserError
 from lever_grpo.models import pretrained
-from lever_grpo.tasks.chat.functions import completion_text
+from lever_grpo.tasks.chat.episode_text import episode_text, plain_messages
+from lever_grpo.tasks.chat.functions import completion_messages
 
 _TOKENS_AT_ONCE = 8192
 
@@ -53,12 +54,12 @@ class RewardModel:
 
     def _tokens(self, prompt: Any, completion: Any) -> list[int]:
         """Tokenise a conversation by the reward model's own template, and plain text as it is."""
-        reply, tokenizer = completion_text(completion), self.tokenizer
+        messages = plain_messages(completion_messages(completion))
+        reply, tokenizer = episode_text(messages), self.tokenizer
         if isinstance(prompt, str):
             tokens = tokenizer(prompt + reply).input_ids
         elif tokenizer.chat_template:
-            turns = [*prompt, {"role": "assistant", "content": reply}]
-            tokens = tokenizer.apply_chat_template(turns, return_dict=False)
+            tokens = tokenizer.apply_chat_template([*prompt, *messages], return_dict=False)
         else:  # an encoder, trained on pairs of a question and an answer
             tokens = tokenizer("\n".join(turn["content"] for turn in prompt), reply).input_ids
         limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)

@@ -21,6 +21,7 @@ from lever_grpo.data.left_out import LeftOutColumns
 from lever_grpo.data.records import BadRows, Record, column_key
 from lever_grpo.data.tables import SpecialReader, read_table, split_sources
 from lever_grpo.errors import UserError
+from lever_grpo.tasks.episodes.toolbox import Toolbox
 
 # A baseline takes the rows of a split, and returns a function that answers each of them.
 Baseline = Callable[[Sequence[ChatRow]], Callable[[ChatRow], str]]
@@ -38,6 +39,8 @@ class TaskSpec:
     rewards: Mapping[str, Callable[..., Any]]
     baselines: Mapping[str, Baseline] = field(default_factory=dict)
     special: SpecialReader = lambda path: None  # reads files that are not tables
+    toolbox: Toolbox | None = None  # if rollouts are episodes
+    prepare: Callable[[ChatRow], ChatRow] = lambda row: row  # makes it start an episode
     # Makes an SFT target that is costly. Only the rows that SFT has time for get one.
     target: Callable[[ChatRow], str] | None = None
     illustrate: Callable[[ChatRow, Prediction], Image.Image] | None = None  # for the report
@@ -69,8 +72,8 @@ class TaskSpec:
 
         def convert(record: Record) -> ChatRow:
             row = self.row(record, data, labelled)
-            left_out.check(record, row, has_messages=not isinstance(row.prompt, str))
-            return row
+            left_out.check(record, row, not isinstance(row.prompt, str), bool(row.tools))
+            return self.prepare(row)
 
         rows = bad.convert(records, convert, source)
         warn_if_list(rows[0].input, rows[0].where)
@@ -78,10 +81,14 @@ class TaskSpec:
 
     def sample_rows(self, data: Data) -> dict[str, list[ChatRow]]:
         """Generate the task's own data, and return its rows by split."""
+
+        def convert(record: Record) -> ChatRow:
+            return self.prepare(self.row(record, data, True))
+
         bad, rows = BadRows(data.skip_bad_rows), {}
         for split, fields in self.sample_data(data.seed).items():
             records = memory_records(name := f"the task's {split} data", fields, bad)
-            rows[split] = bad.convert(records, lambda record: self.row(record, data, True), name)
+            rows[split] = bad.convert(records, convert, name)
         return rows
 
 

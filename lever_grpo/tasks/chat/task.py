@@ -15,16 +15,16 @@ from lever_grpo.core.rollouts import SET, Group, Prediction, RewardResult, Rollo
 from lever_grpo.core.seeds import random_for
 from lever_grpo.data.clips import VideoClip
 from lever_grpo.data.conversations import ChatRow
-from lever_grpo.data.media import Medium, paths_of
-from lever_grpo.data.pictures import Picture
+from lever_grpo.data.media import Medium, media_columns, paths_of
 from lever_grpo.data.records import column_key
 from lever_grpo.data.splits import Splits
 from lever_grpo.errors import UserError
 from lever_grpo.policies.language.renderer import Renderer
 from lever_grpo.policies.protocol import GroupedRollouts, Policy
 from lever_grpo.runtime import console
+from lever_grpo.tasks.chat.episode_text import episode_text
 from lever_grpo.tasks.chat.examples import PromptExample, build_examples
-from lever_grpo.tasks.chat.functions import RewardBatch
+from lever_grpo.tasks.chat.functions import RewardBatch, completion_text
 from lever_grpo.tasks.chat.rewards import Rewards, strip_thinking
 from lever_grpo.tasks.chat.spec import Baseline, TaskSpec
 from lever_grpo.tasks.chat.targets import median_length, target_groups
@@ -59,7 +59,7 @@ class ChatTask(Task[PromptExample]):
         self.scored_by = f"from greedy completions, by {', '.join(rewards.functions)}"
         self.headline = spec.headline or ()
         self.state = TrainerState(epoch=0, max_steps=config.grpo.max_steps or 1)
-        self.has_media = splits.has_media
+        self.has_media = splits.has_media or config.environment.images
         self.column_names = list(dict.fromkeys(name for row in splits for name in row.columns))
         judged = set(config.judge.tasks or ())
         if unknown := judged and judged - {row.task for row in splits}:
@@ -79,13 +79,15 @@ class ChatTask(Task[PromptExample]):
         """The length in tokens of the longest prompt, among those that look longest untokenised."""
         examples = itertools.chain(self.train, self.val, self.test)
         likeliest = heapq.nlargest(_MEASURED, examples, key=lambda example: example.length_bound)
-        return max(example.length for example in likeliest)
+        longest = max(example.length for example in likeliest)
+        return longest + self.config.environment.added_prompt_tokens
 
     @property
     def longest_sequence(self) -> int:
         """About the most tokens that a prompt and its completion or SFT target come to."""
         rows = (example.row for example in self.train if self.config.sft.max_steps)
-        target = max((row.completion or "" for row in rows), key=len, default="")
+        texts = (episode_text(x.dialogue.messages) if x.dialogue else x.completion for x in rows)
+        target = max(filter(None, texts), key=len, default="")
         target_length = len(self.renderer.tokenizer(target, verbose=False).input_ids)
         return self.longest_prompt + max(self.config.sampling.max_new_tokens, target_length)
 
@@ -102,7 +104,7 @@ class ChatTask(Task[PromptExample]):
     def compute_rewards(
         self, examples: Sequence[PromptExample], rollouts: GroupedRollouts
     ) -> list[list[RewardResult]]:
-        return self.rewards(self._reward_call(examples, rollouts))[0]
+        return self._score(examples, rollouts)[0]
 
     def stored_groups(self) -> list[Group]:
         self._targets = self._targets or target_groups(
@@ -156,6 +158,8 @@ class ChatTask(Task[PromptExample]):
         return replace(example, media=media) if media else None
 
     def junk_rollouts(self, example: PromptExample) -> list[Rollout]:
+        if self.config.environment.factory:  # which judges only what was played in it
+            return []
         texts = ("", "qzx jvk " * 3)
         return [
             Rollout(self.renderer.encode_completion(example.row.prompt, text)) for text in texts
@@ -165,10 +169,11 @@ class ChatTask(Task[PromptExample]):
         decode, tokens = self.renderer.decode, rollout.at_chosen(rollout.actions)
         parts = [tokens] if len(tokens) <= 12 else [tokens[:8], tokens[-4:]]
         shown = " ... ".join(repr(decode(part)) for part in parts)
-        return f"the prompt ends {decode(example.tokens[-6:])!r}, and the loss covers {shown}"
+        prompt = dict(rollout.contexts).get(0, example)
+        return f"the prompt ends {decode(prompt.tokens[-6:])!r}, and the loss covers {shown}"
 
     def texts(self, example: PromptExample, rollouts: Sequence[Rollout]) -> tuple[str, list[str]]:
-        return example.row.input, list(map(self._text, rollouts))
+        return _input(example, rollouts[:1]), list(map(self._text, rollouts))
 
     def pictures(self, example: PromptExample, prediction: Prediction) -> list[Image]:
         if self.spec.illustrate:
@@ -201,20 +206,31 @@ class ChatTask(Task[PromptExample]):
         self, examples: Sequence[PromptExample], rollouts: list[Rollout]
     ) -> list[Prediction]:
         """Score one rollout of each example, and describe each as a prediction."""
-        results, extras = self.rewards(
-            self._reward_call(examples, [[rollout] for rollout in rollouts])
-        )
+        results, extras = self._score(examples, [[rollout] for rollout in rollouts])
         predictions = []
         for i, (example, rollout) in enumerate(zip(examples, rollouts, strict=True)):
             output, scores = self._text(rollout), _scores(rollout, results[i][0])
-            [answer] = strip_thinking([output], [self.renderer.ends_in_think_tag(example.tokens)])
-            details = {"input": example.row.input, **paths_of(example.media), "output": output}
+            reply = completion_text(self._completion(example.row, rollout))
+            [answer] = strip_thinking([reply], [self.renderer.ends_in_think_tag(example.tokens)])
+            details = {"input": _input(example, [rollout]), **paths_of(example.media)}
+            details |= {"output": output}
             details |= {SET: example.row.set_name} if example.row.set_name else {}
             details |= self.spec.details(example.row, answer)
             details |= {name: _json_value(values[i]) for name, values in extras.items()}
             actions = list(rollout.actions)
             predictions.append(Prediction(example.id, example.task, actions, scores, details))
         return predictions
+
+    def _score(
+        self, examples: Sequence[PromptExample], rollouts: GroupedRollouts
+    ) -> tuple[list[list[RewardResult]], dict[str, list[Any]]]:
+        """Return the results and the logged columns. An episode that broke has no reward."""
+        results, extras = self.rewards(self._reward_call(examples, rollouts))
+        for group, of_group in zip(rollouts, results, strict=True):
+            for i, rollout in enumerate(group):
+                if rollout.episode and rollout.episode.is_broken:
+                    of_group[i] = RewardResult(None)
+        return results, extras
 
     def _reward_call(
         self, examples: Sequence[PromptExample], rollouts: GroupedRollouts
@@ -224,22 +240,42 @@ class ChatTask(Task[PromptExample]):
         rows, flat = [examples[i].row for i in owners], list(itertools.chain(*rollouts))
         columns = _row_columns(rows, self.column_names) | {
             "prompts": [row.prompt for row in rows],
-            "completions": list(map(_as_reply, rows, map(self._text, flat))),
+            "completions": list(map(self._completion, rows, flat)),
             "completion_ids": [list(rollout.actions) for rollout in flat],
             "in_thought": [self.renderer.ends_in_think_tag(examples[i].tokens) for i in owners],
             "lever_grpo_rows": rows,
         }
+        if episodes := [rollout.episode for rollout in flat if rollout.episode]:
+            columns["lever_grpo_episodes"] = episodes
+            columns["prompts"] = [episode.prompt for episode in episodes]
+            if self.config.environment.factory:
+                columns["environments"] = [episode.environment for episode in episodes]
         if self.has_media:
-            media = [_media_columns(example.row) for example in examples]
+            media = [media_columns(example.row.media) for example in examples]
             columns |= {name: [media[i][name] for i in owners] for name in media[0]}
         ends = list(itertools.accumulate(map(len, rollouts), initial=0))
         groups = [slice(*span) for span in itertools.pairwise(ends)]
         locations = [example.row.where for example in examples]
         return RewardBatch(columns, {"trainer_state": self.state}, groups, locations)
 
+    def _completion(self, row: ChatRow, rollout: Rollout) -> Any:
+        """Return a rollout in its prompt's form, for reward functions: text, or messages."""
+        if rollout.episode:
+            return list(rollout.episode.messages)
+        text = self._text(rollout)
+        return text if isinstance(row.prompt, str) else [{"role": "assistant", "content": text}]
+
     def _text(self, rollout: Rollout) -> str:
-        """Decode a rollout to the text that reward functions see."""
+        """Return a rollout as text, with all of its turns."""
+        if rollout.episode:
+            return episode_text(rollout.episode.messages)
         return self.renderer.decode_completion(rollout.actions, self.config.sampling.stop)
+
+
+def _input(example: PromptExample, rollouts: Sequence[Rollout]) -> str:
+    """Return an example's prompt as text, with what these rollouts' environments added to it."""
+    added = (rollout.episode.first_observation for rollout in rollouts if rollout.episode)
+    return example.row.input + "".join(added)
 
 
 def _without_segments(rows: Sequence[ChatRow]) -> list[ChatRow]:
@@ -266,27 +302,14 @@ def _row_columns(rows: Sequence[ChatRow], names: Sequence[str]) -> dict[str, lis
     }
 
 
-def _media_columns(row: ChatRow) -> dict[str, Any]:
-    """Return a row's `image`, `images` and `video` arguments for reward functions.
-
-    The images are Pillow's, as under TRL. Each is decoded only if a function looks at its pixels.
-    """
-    images = [medium.open() for medium in row.media if isinstance(medium, Picture)]
-    video = paths_of(row.media).get("video")
-    return {"image": next(iter(images), None), "images": images, "video": video}
-
-
-def _as_reply(row: ChatRow, text: str) -> Any:
-    """Return a completion in its prompt's form: plain text, or a list of one assistant message."""
-    return text if isinstance(row.prompt, str) else [{"role": "assistant", "content": text}]
-
-
 def _scores(rollout: Rollout, result: RewardResult) -> dict[str, float]:
     """Return a prediction's scores by name, or none if the rollout has no reward."""
     if result.reward is None:
         return {}
     scores = {"reward": result.reward, "accuracy": float(result.correct)}
     scores |= {"length": rollout.chosen_count, "truncated": float(rollout.truncated)}
+    counts = rollout.episode.counts() if rollout.episode else {}
+    scores |= {f"episode/{name}": count for name, count in counts.items()}
     return scores | {f"terms/{name}": value for name, value in result.terms.items()}
 
 

@@ -1,20 +1,22 @@
 """A trained language model, ready for use. `lever_grpo.load` returns one."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from lever_grpo.config.language import LanguageConfig
 from lever_grpo.config.parse import parse
+from lever_grpo.core.rollouts import Rollout
 from lever_grpo.core.seeds import derive_seed
-from lever_grpo.data.conversations import ChatRow, Conversation, chat_row
+from lever_grpo.data.conversations import ChatRow, Conversation, chat_row, text_of
 from lever_grpo.data.media import paths_of
 from lever_grpo.data.records import Record
 from lever_grpo.errors import UserError
 from lever_grpo.policies.language.policy import LanguagePolicy
 from lever_grpo.samplers.finished import serving
 from lever_grpo.samplers.local import LocalSampler
+from lever_grpo.samplers.protocol import Sampler
+from lever_grpo.tasks.chat.episode_text import plain_messages
 from lever_grpo.tasks.chat.examples import PromptExample, build_examples
 from lever_grpo.tasks.chat.rewards import strip_thinking
 from lever_grpo.tasks.chat.spec import TaskSpec
@@ -29,7 +31,8 @@ class TrainedChatModel:
         config: LanguageConfig,
         spec: TaskSpec,
         policy: LanguagePolicy,
-        environment: Environment[Any],
+        sampler: Sampler[Any],
+        environment_for: Callable[[LanguageConfig, Sampler[Any]], Environment[Any]],
         prompt_limit: int,
     ) -> None:
         self.model = policy.model  # a peft or transformers model
@@ -37,12 +40,17 @@ class TrainedChatModel:
         self.processor = policy.renderer.processor and policy.renderer.processor.hf_processor
         self._config = config
         self._spec = spec
-        self._policy, self._renderer, self._environment = policy, policy.renderer, environment
+        self._policy, self._renderer = policy, policy.renderer
+        self._environment_for, self._environment = environment_for, environment_for(config, sampler)
         self._prompt_limit = prompt_limit
 
     def generate(self, prompts: Sequence[Conversation | dict[str, Any]]) -> list[str]:
-        """Complete each prompt greedily: a text, a list of messages, or a row of the run's data."""
-        return [text for _, text, _ in self._complete(self._rows(prompts), skip=False)]
+        """Complete each prompt greedily: a text, a list of messages, or a row of the run's data.
+
+        If the run had tools or an environment, it plays an episode and returns the last reply.
+        """
+        pairs = self._complete(self._rows(prompts), skip=False)
+        return [self._last_reply(rollout, self._config) for _, rollout in pairs]
 
     def sample(
         self,
@@ -59,21 +67,24 @@ class TrainedChatModel:
         assert isinstance(config, LanguageConfig)
         examples = build_examples(self._rows(prompts), self._renderer, self._prompt_limit, False)
         seeds = [derive_seed(seed, "sample", example.id) for example in examples]
-        groups = LocalSampler(self._policy, config.sampling).sample(examples, n, seeds)
-        decode = partial(self._renderer.decode_completion, stop=config.sampling.stop)
-        return [[decode(rollout.actions) for rollout in group] for group in groups]
+        environment = self._environment_for(config, LocalSampler(self._policy, config.sampling))
+        groups = environment.rollouts(examples, n, seeds)
+        return [[self._last_reply(rollout, config) for rollout in group] for group in groups]
 
     def predict_file(self, source: str, beside: Path | None = None) -> list[dict[str, Any]]:
         """Complete each row of a file. Extra files, such as masks, go into the folder `beside`."""
         data, lines = self._config.data, list[dict[str, Any]]()
         rows = self._spec.read(source, "test", data, labelled=False)
-        for example, text, truncated in self._complete(rows, data.skip_bad_rows):
+        for example, rollout in self._complete(rows, data.skip_bad_rows):
+            text = self._last_reply(rollout, self._config)
             row, in_thought = example.row, self._renderer.ends_in_think_tag(example.tokens)
             line = {"prompt": row.prompt, **paths_of(row.media), "completion": text}
+            if episode := rollout.episode:
+                line |= {"prompt": episode.prompt, "messages": plain_messages(episode.messages)}
             if beside is not None:
                 [answer] = strip_thinking([text], [in_thought])
                 line |= self._spec.predicted(row, answer, beside / str(len(lines) + 1))
-            lines.append(line | {"truncated": truncated})
+            lines.append(line | {"truncated": rollout.truncated})
         return lines
 
     def _rows(self, prompts: Sequence[Any]) -> list[ChatRow]:
@@ -82,7 +93,8 @@ class TrainedChatModel:
                 "generate and sample take a list of prompts. Put a single one in a list."
             )
         try:
-            return [self._parse_prompt(x, f"Prompt {i}") for i, x in enumerate(prompts, 1)]
+            rows = (self._parse_prompt(x, f"Prompt {i}") for i, x in enumerate(prompts, 1))
+            return list(map(self._spec.prepare, rows))
         except ValueError as error:
             raise UserError(f"Can't use a prompt: {error}.") from None
 
@@ -93,21 +105,19 @@ class TrainedChatModel:
             return self._spec.row(Record(where, prompt), data, False)
         return chat_row(prompt, where=where)
 
-    def _complete(
-        self, rows: Sequence[ChatRow], skip: bool
-    ) -> list[tuple[PromptExample, str, bool]]:
-        """Return each row's example, its greedy completion, and whether that was cut off.
+    def _complete(self, rows: Sequence[ChatRow], skip: bool) -> list[tuple[PromptExample, Rollout]]:
+        """Return each row's example and its greedy rollout.
 
         With `skip`, rows that can't be used are left out, and otherwise they are refused.
         """
-        renderer, stop = self._renderer, self._config.sampling.stop
-        examples = build_examples(rows, renderer, self._prompt_limit, skip)
+        examples = build_examples(rows, self._renderer, self._prompt_limit, skip)
         with serving(self._environment.sampler, self._policy, examples):
-            rollouts = self._environment.greedy(examples)
-        return [
-            (example, renderer.decode_completion(rollout.actions, stop), rollout.truncated)
-            for example, rollout in zip(examples, rollouts, strict=True)
-        ]
+            return list(zip(examples, self._environment.greedy(examples), strict=True))
+
+    def _last_reply(self, rollout: Rollout, config: LanguageConfig) -> str:
+        if rollout.episode:
+            return text_of(rollout.episode.messages[-1])
+        return self._renderer.decode_completion(rollout.actions, config.sampling.stop)
 
 
 def _is_message(value: object) -> bool:

@@ -9,7 +9,8 @@ from typing import Any
 
 from lever_grpo.config.functions import accepted_arguments, signature_of
 from lever_grpo.errors import UserError
-from lever_grpo.tasks.chat.functions import completion_text
+from lever_grpo.tasks.chat.episode_text import episode_text
+from lever_grpo.tasks.chat.functions import completion_messages
 
 _TRUTH_COLUMNS = ("reward_model", "ground_truth", "answer")
 
@@ -33,7 +34,7 @@ def from_verl(compute_score: Callable[..., Any]) -> Callable[..., Any]:
             )
         results = [
             compute_score(**accepted_arguments(signature, _arguments(text, index, columns)))
-            for index, text in enumerate(map(completion_text, completions))
+            for index, text in enumerate(map(episode_text, map(completion_messages, completions)))
         ]
 
         async def awaited() -> list[Any]:

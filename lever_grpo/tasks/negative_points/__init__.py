@@ -39,7 +39,7 @@ def make_spec(config: LanguageConfig, device: torch.device) -> TaskSpec:
         baselines={"constant_box": partial(_constant_box_baseline, notation)},
         target=partial(target, scorer),
         details=scorer.details,
-        metrics=_metrics,
+        metrics=metrics,
         headline=(
             *("gIoU", "cIoU", "gIoU_without_negatives", "cIoU_without_negatives"),
             *("negatives/per_answer", "negatives/in_confusion", "negatives/in_object"),
@@ -58,7 +58,7 @@ def _constant_box_baseline(
     return lambda row: notation.write(marks, row)
 
 
-def _metrics(predictions: Sequence[Prediction]) -> dict[str, float]:
+def metrics(predictions: Sequence[Prediction]) -> dict[str, float]:
     """Return gIoU (the mean IoU), cIoU (total intersection over total union), and point counts.
 
     Both IoUs are given with and without the answers' negative points.

@@ -44,38 +44,52 @@ class Notation:
         return (
             'Mark the object as <answer>{"bbox": [x1, y1, x2, y2], "points": [[x, y]], '
             '"negative_points": [[x, y]]}</answer>, '
-            f"{'from 0 to 1' if self.coordinates == 'unit' else 'in pixels'}. "
+            f"{self.range}. "
             "Negative points lie on what could be mistaken for it.\n"
         )
 
+    @property
+    def range(self) -> str:
+        """What the coordinates count, in the prompt's words."""
+        return "from 0 to 1" if self.coordinates == "unit" else "in pixels"
+
     def write(self, marks: Marks, row: ChatRow) -> str:
         """Format marks as an `<answer>` block for the row's image."""
-        values = marks.scaled(*self._extent(row), 2 if self.coordinates == "unit" else None)
-        return f"<answer>{json.dumps(values)}</answer>"
+        return f"<answer>{json.dumps(self.rounded(marks, row))}</answer>"
+
+    def rounded(self, marks: Marks, row: ChatRow) -> dict[str, Any]:
+        """Return an answer's JSON fields in this notation's coordinates."""
+        return marks.scaled(*self.extent(row), 2 if self.coordinates == "unit" else None)
 
     def read(self, text: str, row: ChatRow) -> Marks | None:
         """Parse the marks in a text's first `<answer>` block, or return None if they are invalid.
 
         Valid marks have a box with an area, and lie wholly within the image.
         """
-        match, extent = block("answer", text), self._extent(row)
+        extent = self.extent(row)
         try:
-            values = json.loads(match[1].strip().strip("`").removeprefix("json") if match else "")
+            values = answer_json(text)
             left, top, right, bottom = box = _normalise_coordinates(values["bbox"], extent * 2)
             points = [
-                _parse_points(values.get(key, []), extent) for key in ("points", "negative_points")
+                parse_points(values.get(key, []), extent) for key in ("points", "negative_points")
             ]
         except (ValueError, TypeError, KeyError, RecursionError):
             return None
         return Marks(box, *points) if left < right and top < bottom else None
 
-    def _extent(self, row: ChatRow) -> tuple[int, int]:
+    def extent(self, row: ChatRow) -> tuple[int, int]:
         """Return the coordinates of the image's bottom right corner in this notation."""
         assert self.coordinates == "unit" or row.seen_size
         return row.seen_size if row.seen_size and self.coordinates == "pixels" else (1, 1)
 
 
-def _parse_points(values: Any, extent: tuple[int, int]) -> tuple[Point, ...]:
+def answer_json(text: str) -> Any:
+    """Parse a text's first `<answer>` block. Raises ValueError if there is none, or no JSON."""
+    match = block("answer", text)
+    return json.loads(match[1].strip().strip("`").removeprefix("json") if match else "")
+
+
+def parse_points(values: Any, extent: tuple[int, int]) -> tuple[Point, ...]:
     """Return a list's distinct points, scaled to 0..1. Raises ValueError if there are too many."""
     points = tuple(dict.fromkeys(_normalise_coordinates(point, extent) for point in values))
     if not isinstance(values, list) or len(points) > MAX_POINTS:

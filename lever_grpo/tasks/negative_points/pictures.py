@@ -24,12 +24,12 @@ def save_prediction(scorer: Scorer, row: ChatRow, answer: str, stem: Path) -> di
 
     Returns whether the answer is valid, its marks in the image's own pixels, and the two paths.
     """
-    image, marks = _load_image(row), scorer.notation.read(answer, row)
+    image, marks = scorer.picture(row).load(), scorer.notation.read(answer, row)
     mask = scorer.mask(row, marks) if marks else np.zeros(image.size[::-1], dtype=bool)
     pixels = marks and marks.scaled(*image.size, 1)
     images = {
         "mask": Image.fromarray(mask),
-        "picture": _overlay(image, mask, marks.scaled(1, 1, 4) if marks else None),
+        "picture": overlay(image, mask, marks.scaled(1, 1, 4) if marks else None),
     }
     paths = {name: stem.with_name(f"{stem.name}.{name}.png") for name in images}
     for name, path in paths.items():
@@ -41,18 +41,19 @@ def save_prediction(scorer: Scorer, row: ChatRow, answer: str, stem: Path) -> di
 
 def draw_prediction(row: ChatRow, prediction: Prediction) -> Image.Image:
     """Return the row's image with the prediction drawn on it, and the truth outlined in black."""
-    pixels, truth = np.array(_load_image(row)), masks.decode(row.columns["mask"])
-    pixels[truth & ~ndimage.binary_erosion(truth, iterations=max(*truth.shape, 200) // 200)] = 0
-    mask = masks.decode(prediction.details["mask"])
-    return _overlay(Image.fromarray(pixels), mask, prediction.details["marks"])
-
-
-def _load_image(row: ChatRow) -> Image.Image:
     assert isinstance(row.media[0], Picture)
-    return row.media[0].load()
+    image = outlined(row.media[0].load(), masks.decode(row.columns["mask"]))
+    return overlay(image, masks.decode(prediction.details["mask"]), prediction.details["marks"])
 
 
-def _overlay(image: Image.Image, mask: np.ndarray, marks: Mapping[str, Any] | None) -> Image.Image:
+def outlined(image: Image.Image, mask: np.ndarray) -> Image.Image:
+    """Return the image with the mask's edge drawn in black."""
+    pixels = np.array(image)
+    pixels[mask & ~ndimage.binary_erosion(mask, iterations=max(*mask.shape, 200) // 200)] = 0
+    return Image.fromarray(pixels)
+
+
+def overlay(image: Image.Image, mask: np.ndarray, marks: Mapping[str, Any] | None) -> Image.Image:
     """Return the image with the mask tinted, and any marks (in 0..1) drawn on top."""
     tinted = Image.blend(image, Image.new("RGB", image.size, _MASK), 0.45)
     image = Image.composite(tinted, image, Image.fromarray(mask))

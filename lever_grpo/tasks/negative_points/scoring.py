@@ -60,6 +60,11 @@ class Assessment:
         return self.overlap[0] / self.overlap[1]
 
     @property
+    def gain(self) -> float:
+        """What the negative points add to the IoU."""
+        return self.iou - self.overlap_without_negatives[0] / self.overlap_without_negatives[1]
+
+    @property
     def negative_score(self) -> float:
         """The share of negative points in the confusion region, less the share in the object."""
         count, in_confusion, in_object = self.negatives
@@ -68,6 +73,7 @@ class Assessment:
 
 TERMS: dict[str, Callable[[Assessment], float]] = {
     "iou": lambda assessment: assessment.iou,
+    "gain": lambda assessment: assessment.gain,
     "negatives": lambda assessment: assessment.negative_score,
     "valid": lambda assessment: float(assessment.marks is not None),
 }
@@ -79,7 +85,7 @@ class Scorer:
     def __init__(self, segmenter: MaskPredictor, notation: Notation) -> None:
         self.notation = notation
         # A group's rollouts often have the same marks, at least once their negatives are dropped.
-        self._segment = lru_cache(4096)(lambda *args: masks.encode(segmenter.mask(*args)))
+        self.segment = lru_cache(4096)(lambda *args: masks.encode(segmenter.mask(*args)))
         self._assess_cached = lru_cache(4096)(self._assess)  # every reward term needs the same one
 
     def reward(
@@ -95,15 +101,24 @@ class Scorer:
 
     def assess(self, row: ChatRow, answer: str) -> Assessment:
         """Parse an answer, segment the row's image by it, and compare the mask with the truth."""
-        return self._assess_cached(row.media[0], Truth.of(row), self.notation.read(answer, row))
+        return self.assess_marks(row, self.notation.read(answer, row))
+
+    def assess_marks(self, row: ChatRow, marks: Marks | None) -> Assessment:
+        """Segment the row's image by these marks, and compare the mask with the truth."""
+        return self._assess_cached(self.picture(row), Truth.of(row), marks)
+
+    def picture(self, row: ChatRow) -> Picture:
+        """Return the image that the segmenter gets for a row."""
+        assert isinstance(row.media[0], Picture)
+        return row.media[0]
 
     def _assess(self, picture: Picture, truth: Truth, marks: Marks | None) -> Assessment:
         """Segment with and without the negative points, and compare both masks with the truth."""
         true_mask, counted = truth.decoded()
         mask = mask_without = np.zeros_like(true_mask)
         if marks is not None:
-            mask = masks.decode(self._segment(picture, marks))
-            mask_without = masks.decode(self._segment(picture, replace(marks, negatives=())))
+            mask = masks.decode(self.segment(picture, marks))
+            mask_without = masks.decode(self.segment(picture, replace(marks, negatives=())))
         height, width = true_mask.shape
         pixels = [
             (min(int(y * height), height - 1), min(int(x * width), width - 1))
@@ -120,7 +135,7 @@ class Scorer:
 
     def mask(self, row: ChatRow, marks: Marks) -> np.ndarray:
         """Return the segmenter's mask for the row's image, as booleans [height, width]."""
-        return masks.decode(self._segment(row.media[0], marks))
+        return masks.decode(self.segment(self.picture(row), marks))
 
     def details(self, row: ChatRow, answer: str) -> dict[str, Any]:
         """Return what a prediction records of an answer: its marks, its mask and their counts."""

@@ -39,6 +39,11 @@ class Sam2:
     @torch.no_grad()
     def mask(self, picture: Picture, marks: Marks) -> np.ndarray:
         """Return the mask that the marks select, as booleans [height, width]."""
+        # A picture may ask for its mask within the policy's pass, and so under its autocast.
+        with torch.autocast(self.device.type, enabled=False):
+            return self._mask(picture, marks)
+
+    def _mask(self, picture: Picture, marks: Marks) -> np.ndarray:
         embedding, side = self.cache[picture], self.settings.size
         prompts = {"input_boxes": side * torch.tensor([[marks.box]])}
         if points := marks.points + marks.negatives:

@@ -11,13 +11,19 @@ _MAX_POINTS, _MAX_NEGATIVES = 2, 3
 
 
 def target(scorer: Scorer, row: ChatRow) -> str:
-    """Write a row's SFT answer: its mask's box and deepest points, and negatives that raise IoU.
+    """Write a row's SFT answer: its mask's box and deepest points, and helpful negatives."""
+    truth, _ = Truth.of(row).decoded()
+    box = _with_min_side(masks.bounding_box(truth))
+    marks = Marks(box, tuple(masks.deepest_points(truth, _MAX_POINTS)))
+    return with_helpful_negatives(scorer, row, marks)
+
+
+def with_helpful_negatives(scorer: Scorer, row: ChatRow, marks: Marks) -> str:
+    """Write the marks as an answer, with those of the confusion region's points that raise IoU.
 
     Each candidate is scored from its written text, so that rounding is taken into account.
     """
     (truth, counted), write = Truth.of(row).decoded(), scorer.notation.write
-    box = _with_min_side(masks.bounding_box(truth))
-    marks = Marks(box, tuple(masks.deepest_points(truth, _MAX_POINTS)))
     best = scorer.assess(row, write(marks, row))
     confusion = masks.decode(best.mask) & ~truth & counted
     for point in masks.deepest_points(confusion, _MAX_NEGATIVES):

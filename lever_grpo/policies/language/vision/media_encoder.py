@@ -1,6 +1,6 @@
 """Media for the packed backend. Each is decoded once, and the frozen parts' output is cached."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +35,7 @@ class ExpandedPrompts:
     prompts: list[Tokens]
     positions: list[Positions] | None = None  # None counts from 0
     features: Tensor | None = None  # [placeholders, ..., hidden], with each medium in it once
+    feature_keys: Sequence[Hashable] = ()  # for each of those rows, a name that outlasts the pass
 
 
 class MediaEncoder:
@@ -61,14 +62,16 @@ class MediaEncoder:
             rows[medium], start = torch.arange(start, start + len(states)), start + len(states)
         expanded, positions = [], []
         for prompt in prompts:
-            tokens = self._expand(prompt, [encoded[medium].text for medium in prompt.media])
+            texts = [[encoded[medium].text for medium in part.media] for part in prompt.parts]
+            tokens = torch.cat([*map(self._expand, prompt.parts, texts)])
             inputs = [encoded[medium].inputs for medium in prompt.media]
             positions.append(self.family.positions(self.model, tokens, inputs))
             if prompt.media:
                 is_placeholder = torch.isin(tokens, torch.tensor(self.renderer.placeholder_ids))
                 tokens[is_placeholder] = -torch.cat([rows[medium] for medium in prompt.media])
             expanded.append(tuple(tokens.tolist()))
-        return ExpandedPrompts(expanded, positions, torch.cat([*features.values()]))
+        keys = [(medium, row) for medium, states in features.items() for row in range(len(states))]
+        return ExpandedPrompts(expanded, positions, torch.cat([*features.values()]), keys)
 
     def text_inputs(self, expanded: ExpandedPrompts, tokens: Tensor) -> dict[str, Any]:
         """Return the text model's arguments for a packed row of expanded tokens, [1, row]."""

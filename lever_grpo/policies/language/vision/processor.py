@@ -62,7 +62,7 @@ class MediaProcessor:
 
         def size_or_error(medium: Medium) -> MediaSize | str:
             try:
-                return max(self._measure(medium.kind, view) for view in self._decode_views(medium))
+                return self.measure(medium)
             except ValueError as error:
                 return str(error).rstrip(".")
             except MemoryError:  # the row is not at fault, so it is never skipped
@@ -72,6 +72,10 @@ class MediaProcessor:
         media = list(dict.fromkeys(medium for row in rows for medium in row.media))
         cache = SizeCache(cache_dir, self._size_key) if cache_dir and media else None
         return measure_media(media, size_or_error, cache)
+
+    def measure(self, medium: Medium) -> MediaSize:
+        """Return a medium's largest size. Raises ValueError if it can't be read."""
+        return max(self._measure(medium.kind, view) for view in self._decode_views(medium))
 
     def _size_key(self, medium: Medium) -> str:
         """Return a hash of a medium's identity and of all else that its size depends on."""
@@ -97,7 +101,7 @@ class MediaProcessor:
         if medium.kind not in self.placeholders:
             raise ValueError(f"it has a {medium.kind}, which the model does not read")
         if not isinstance(medium, VideoClip):
-            return [medium.load()]
+            return [medium.stand_in()]
         assert isinstance(self.settings, Frames)
         return medium.placeholder_footage(self.settings)
 

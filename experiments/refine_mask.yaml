@@ -1,0 +1,32 @@
+# @package _global_
+# Negative points that correct SAM2's first mask. SFT, then GRPO, on small images.
+defaults:
+  - override /task: language
+  - override /reward: functions
+  - override /model: smolvlm2_256m
+  - override /kl: none
+  - override /lr: linear
+
+data:
+  kind: refine_mask
+reward:
+  functions: [gain, negatives, valid]
+  weights: [1.0, 0.3, 0.1]
+  correct_at: 0.05 # an answer counts as correct if it adds 5 points of IoU
+  timeout: 1800.0
+media:
+  size: 256
+  cache_gb: 1.5
+segmenter:
+  size: 512
+sampling:
+  temperature: 0.7
+  max_new_tokens: 48
+sft:
+  max_steps: 160
+  lr: 1.0e-3
+  prompts_per_step: 4
+  eval_every: 200
+grpo:
+  max_steps: 20
+  group_size: 4
