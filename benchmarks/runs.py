@@ -38,6 +38,16 @@ def train(run: Path, overrides: Sequence[str]) -> Path:
     return run
 
 
+def evaluate(run: Path, name: str, *overrides: str) -> Path:
+    """Score a run under these overrides, once, and return the scores' folder beside its own."""
+    folder = run.with_name(f"{run.name}_{name}")
+    if not (folder / "summary.json").exists():
+        arguments = [f"run={run}", *overrides, f"hydra.run.dir={folder}", "overwrite=true"]
+        command = [sys.executable, "-m", "lever_grpo.evaluate", *arguments]
+        subprocess.run(command, stdout=sys.stderr, check=True)
+    return folder
+
+
 def format_costs(runs: Sequence[Path]) -> str:
     """Describe each run's minutes, and the highest peak memory among them."""
     costs = [json.loads((run / "cost.json").read_text()) for run in runs]

@@ -69,8 +69,8 @@ def chat_row(
     """Build a ChatRow, placing its media in the prompt. `fields` are the row's other attributes.
 
     Raises ValueError, with the cause, unless the prompt and the completion are text or messages.
-    The messages get the usual keys and roles, unless they are to stay `as_typed`. With
-    `learns_history`, the assistant's messages in the prompt are SFT targets too.
+    The messages get the usual keys and roles, unless they are to stay `as_typed`, with one
+    reply. With `learns_history`, the assistant's messages in the prompt are SFT targets too.
     """
     if not as_typed:
         prompt, completion = standard_messages(prompt), standard_messages(completion)
@@ -81,7 +81,12 @@ def chat_row(
         prompt = _place_media(prompt, media)
     row = ChatRow(input=text, prompt=prompt, **fields)
     if completion not in (None, "", []):
-        _add_target(row, _parse_conversation(completion, "the completion"), learns_history)
+        replies = _parse_conversation(completion, "the completion")
+        if as_typed and not isinstance(replies, str):
+            if [message["role"] for message in replies] != ["assistant"]:
+                raise ValueError("the completion must be text, or one message of the assistant's")
+            replies = replies[0]["content"]
+        _add_target(row, replies, learns_history and not as_typed)
     return row
 
 

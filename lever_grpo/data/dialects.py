@@ -30,8 +30,7 @@ def exchange_of(record: Record, data: Data, labelled: bool) -> Exchange:
     target = record.column(data.target_column, ("completion",), "target", needs_target)
     exchange = Exchange(column, record.fields[column], record.fields.get(target))
     if data.legacy:
-        cut = _without_reply(exchange) if column_key(column) == "messages" else exchange
-        return cut._replace(is_whole=False)
+        return _without_reply(exchange) if column_key(column) == "messages" else exchange
     return _in_its_dialect(exchange, record, is_named=bool(data.input_column))
 
 

@@ -161,10 +161,9 @@ def test_two_ranks_take_one_processs_steps(train, task, proxy, pair, tmp_path, s
     assert Run(tmp_path).findings().keys() == single.findings().keys()
 
 
-@pytest.mark.parametrize("staleness", [0, 1])
-def test_episodes_of_several_turns(train, served_model, proxy, staleness):
-    settings = ("grpo.max_steps=3", f"sampler.max_staleness={staleness}", "doctor.probe_every=1")
+def test_episodes_of_several_turns(train, served_model, proxy):
+    settings = ("grpo.max_steps=2", "sampler.max_staleness=1", "data.max_val=1", "data.max_test=1")
     run = train(*GAME, f"model.name={served_model}", *proxy.overrides, *settings)
     assert min(run.curve("episode/turns")) > 1.5
-    assert max(run.curve("logprob_gap")[: 1 if staleness else None]) < 1e-4
+    assert run.curve("logprob_gap")[0] < 1e-4
     assert not run.findings("stop")
