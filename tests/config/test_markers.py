@@ -16,12 +16,12 @@ MACHINE = "cache_dir overwrite trainer"
 INCIDENTAL = f"""{MACHINE} resume logger doctor sweep loggers profiler completions
     checkpoint.{{every_seconds,shard_above_gb,every_steps,keep}}
     sampler.{{base_url,python,gpus,arguments,sleep,weights_dir,timeout,outage_timeout}}
-    execution.{{memory_gb,cuda_graphs}}"""
+    execution.{{memory_gb,cuda_graphs}} environment.concurrency"""
 FILES = "data.{train,val,test,rollouts,embeddings,media_root}"
 PREDICT = "step sampler cache_dir overwrite data.{input_column,encoding,skip_bad_rows,media_root}"
 EVALUATE = "eval trainer reward data.{test,max_test,target_column,task_column}"
 SELECTOR = f"{PREDICT} media.cache_gb selector.{{shots,pool,pool_size}}"
-LANGUAGE = f"""{PREDICT} chat media execution.{{attention,memory_gb,cuda_graphs}}
+LANGUAGE = f"""{PREDICT} chat environment media execution.{{attention,memory_gb,cuda_graphs}}
     model.{{dtype,quantization}} segmenter.{{name,size}}
     sampling.{{min_new_tokens,max_new_tokens,presence_penalty,frequency_penalty,stop,batch_size}}"""
 STORED = "data.rollouts=r.json data.embeddings=e.pt"
@@ -51,7 +51,11 @@ def outermost(keys):
             """grpo method loss advantage clip kl lr curriculum selector.freeze_backbone
             sampler.{max_staleness,correction,max_weight}""",
         ),
-        (mark.FunctionName, "data.kind loss.name advantage.name reward.{name,functions}"),
+        (
+            mark.FunctionName,
+            """data.kind loss.name advantage.name reward.{name,functions}
+            environment.{tools,factory}""",
+        ),
         (
             mark.LocalPath,
             f"""{FILES} init_from model.name chat.template selector.encoder segmenter.name
@@ -60,7 +64,7 @@ def outermost(keys):
         (
             mark.FreeOnResume,
             f"""{INCIDENTAL} {FILES} sampler data.encoding optimizer.micro_batch_size media.cache_gb
-            callbacks
+            callbacks environment.timeout
             execution.gradient_checkpointing sampling.batch_size reward.{{timeout,retries,on_error}}
             model.{{api_key_env,base_url,concurrency,timeout,outage_timeout,retries}}
             judge.{{api_key_env,base_url,concurrency,timeout,outage_timeout,retries}}""",
@@ -114,14 +118,14 @@ UNUSED = {
     "experiment=custom lr=cosine trainer=ddp data.kind=video_qa lora.r=0": {
         "reward.functions does not list judge": "judge",
         "lora.r=0 trains every weight": "lora.{alpha,targets}",
-        "only negative_points makes masks": "segmenter",
+        "only negative_points and refine_mask make masks": "segmenter",
         "Qwen-VL's rows have fixed fields": "data.{input_column,target_column}",
         "the rows are not BBQ's": "data.bbq_reply",
     },
     "experiment=custom lr=cosine trainer=ddp data.kind=fairness_hallucination init_from=.": {
         "reward.functions does not list judge": "judge",
         "init_from's adapter has its own": "lora.{alpha,targets}",
-        "only negative_points makes masks": "segmenter",
+        "only negative_points and refine_mask make masks": "segmenter",
         "BBQ and HaluEval rows have fixed fields": "data.{input_column,target_column,task_column}",
     },
 }
@@ -131,6 +135,11 @@ for line, by_reason in UNUSED.items():
     if "custom" not in line:
         reason = "a selector has an exact KL and a fixed length"
         by_reason[reason] = "grpo.{kl_bias_correction,overlong_share}"
+    else:
+        reason = "there is neither environment.tools nor environment.factory"
+        by_reason[reason] = (
+            "environment.{max_turns,max_observation_tokens,images,timeout,concurrency}"
+        )
 RCE = "rce.{lr,temp_start,temp_end,prompts_per_step,skip_failed_groups,eval_every}"
 SKIPPED = {
     "": {},

@@ -2,12 +2,15 @@
 
 import pytest
 import torch
+from transformers.utils import get_json_schema
 
+from benchmarks.trl_templates import make_renderer
 from lever_grpo.diagnostics.evidence import sampler_log_probs
 from lever_grpo.policies.language.packing import Packing
-from lever_grpo.policies.language.turns import calling
+from lever_grpo.policies.language.tool_calls import ToolCallParser
+from lever_grpo.policies.language.turns import TurnRenderer, calling
 from tests.support import models
-from tests.support.episodes import GAME, REAL_TEMPLATES, Gallery, Player, add, call
+from tests.support.episodes import GAME, REAL_TEMPLATES, Gallery, Player, add, call, real_template
 from tests.support.language import gradient, perturbed
 
 PLAIN = "execution.attention=sdpa"
@@ -165,3 +168,18 @@ def test_sft_leaves_out_a_reply_without_weight_and_reads_openais_calls(qwen):
     [target], decode = player.task.stored_groups()[0].rollouts, player.renderer.decode
     assert decode(target.at_chosen(target.actions)) == call(a=1) + "<|im_end|>"
     assert '"description": "Sums."' in decode(player.task.train[0].tokens)
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_5_think", "llama3_2", "gptoss"])
+def test_a_call_that_a_real_template_writes_is_parsed_back(name):
+    renderer = make_renderer(real_template(name), {})
+    if name == "gptoss":  # whose generation config has this among its end tokens
+        renderer.end_ids += renderer.encode_escaped("<|call|>")
+    turns, tools = TurnRenderer(renderer), [get_json_schema(add)]
+    prompt = renderer.encode_prompt([{"role": "user", "content": "Add."}], tools)
+    parse = ToolCallParser(turns).parse
+    message = parse(prompt, turns.reply(calling("add", {"a": 1, "b": 2})), tools)
+    assert [x["function"] for x in message["tool_calls"]] == [
+        {"name": "add", "arguments": {"a": 1, "b": 2}}
+    ]
+    assert parse(prompt, turns.reply({"role": "assistant", "content": "It is 3."}), tools) is None

@@ -24,13 +24,17 @@ REAL_TEMPLATES = {
 ROWS = [{"prompt": [{"role": "user", "content": f"Add {i} up."}], "answer": i} for i in range(12)]
 
 
+def real_template(name):
+    """Return TRL's copy of a model's chat template."""
+    return distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja").read_text()
+
+
 def save_with_real_template(folder, name, **settings):
     """Save a tiny model with its family's own chat template and tags, and return its folder."""
     family, special, tags = REAL_TEMPLATES[name]
     tokenizer = byte_tokenizer(special)
     tokenizer.add_tokens(list(tags))
-    path = distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja")
-    tokenizer.chat_template = path.read_text()
+    tokenizer.chat_template = real_template(name)
     return save_causal(
         folder, family, tokenizer, head_dim=8, max_position_embeddings=8192, **settings
     )
@@ -72,7 +76,7 @@ class Player:
         self.environment = language.make_environment(config, self.policy, self.task)
 
     def play(self, *replies, examples=1, count=1):
-        """Return groups of episodes with these replies. Each is a text, or a function of its row."""
+        """Return groups of episodes with these replies, each a text or a function of its row."""
         backend, turns = self.policy.backend, iter(replies)
 
         def generate(prompts, count, sampler):

@@ -18,7 +18,7 @@ ROWS = [chat_row(user_turn(f"get {n}"), f"yes {n}") for n in range(20)]
 
 @pytest.fixture
 def renderer(chat_model, monkeypatch):
-    monkeypatch.setattr("lever_grpo.tasks.chat.examples._EAGER_ROWS", 2)
+    monkeypatch.setattr("lever_grpo.tasks.chat.examples.EAGER_ROWS", 2)
     return ModelSource(composed("experiment=custom", f"model.name={chat_model}"), None).renderer
 
 
