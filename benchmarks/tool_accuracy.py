@@ -6,7 +6,7 @@ python benchmarks/tool_accuracy.py --out OUT
 from arguments import parser_with_out
 from runs import accuracies, evaluate, format_costs, print_table, train
 
-SHUFFLED = "environment.factory=lever_grpo.tasks.tool_use:ShuffledLibrary"
+SHUFFLED = "environment.factory=lever_grpo.tasks.tool_use:ShuffledRecords"
 
 
 def main() -> None:

@@ -1,5 +1,5 @@
 # @package _global_
-# Three tools, of which one has the answer. SFT shows the form of a call, and GRPO finds which to make.
+# Three tools, one of which has the answer. SFT shows how to call one, and GRPO finds which.
 defaults:
   - override /task: language
   - override /reward: functions
@@ -9,7 +9,7 @@ defaults:
 data:
   kind: tool_use
 environment:
-  factory: lever_grpo.tasks.tool_use:Library
+  factory: lever_grpo.tasks.tool_use:Records
   max_turns: 2
   max_observation_tokens: 32
 chat:
@@ -19,11 +19,14 @@ reward:
 sampling:
   max_new_tokens: 64
 sft:
-  max_steps: 40
+  max_steps: 24
   lr: 1.0e-3
+  prompts_per_step: 4
 grpo:
-  max_steps: 40
-  lr: 3.0e-4
-  group_size: 6
+  max_steps: 36
+  lr: 5.0e-4
+  group_size: 4
   prompts_per_step: 6
-  eval_every: 10
+  eval_every: 18
+lr:
+  warmup_steps: 4 # without it, Adam's first steps undo the form of a call

@@ -1,7 +1,7 @@
-"""The tool-use task: look up a number about a person, in whichever of three books has it.
+"""The tool-use task: look up a number about a person, with whichever of three tools has it.
 
-The numbers are drawn anew for each episode, so only a tool's result can give the answer. Neither
-the tools' descriptions nor SFT's demonstrations say which book holds what. GRPO has to find that.
+The numbers are drawn anew for each episode, so only a tool's result can give the answer. SFT's
+demonstrations call a tool at random, so GRPO has to find which one suits which question.
 """
 
 import itertools
@@ -16,7 +16,6 @@ from lever_grpo.policies.language.turns import calling
 from lever_grpo.tasks import custom
 from lever_grpo.tasks.chat.rewards import InThought, strip_thinking
 
-_BOOKS = {"age": "red_book", "weight": "blue_book", "room": "green_book"}
 _QUESTIONS = {
     "age": ("How old is {}?", "What is the age of {}?", "Tell me how old {} is."),
     "weight": ("How heavy is {}?", "What is the weight of {}?", "Tell me what {} weighs."),
@@ -32,46 +31,46 @@ _NAMES = """
 """
 
 
-class Library:
-    """An environment with three books, each of which holds one kind of fact."""
+class Records:
+    """An environment with a tool for each of three kinds of fact."""
 
     def reset(self, person: str, fact: str, seed: int) -> None:
         """Draw the person's numbers. `fact` is the kind that the question asks for."""
         self._person, self._numbers = person, _draw_numbers(seed)
-        self.answer = self._numbers[_BOOKS[fact]]
+        self.answer = self._numbers[fact]
 
-    def red_book(self, name: str) -> int:
-        """Look up a person.
-
-        Args:
-            name: Who to look up.
-        """
-        return self._look_up("red_book", name)
-
-    def blue_book(self, name: str) -> int:
-        """Look up a person.
+    def age(self, name: str) -> int:
+        """Look up a person's age.
 
         Args:
             name: Who to look up.
         """
-        return self._look_up("blue_book", name)
+        return self._look_up("age", name)
 
-    def green_book(self, name: str) -> int:
-        """Look up a person.
+    def weight(self, name: str) -> int:
+        """Look up a person's weight.
 
         Args:
             name: Who to look up.
         """
-        return self._look_up("green_book", name)
+        return self._look_up("weight", name)
 
-    def _look_up(self, book: str, name: str) -> int:
+    def room(self, name: str) -> int:
+        """Look up a person's room.
+
+        Args:
+            name: Who to look up.
+        """
+        return self._look_up("room", name)
+
+    def _look_up(self, fact: str, name: str) -> int:
         if name != self._person:
-            raise LookupError(f"the book has no {name}")
-        return self._numbers[book]
+            raise LookupError(f"there is no record of {name}")
+        return self._numbers[fact]
 
 
-class ShuffledLibrary(Library):
-    """A control, whose books give another episode's numbers. No policy can beat chance in it."""
+class ShuffledRecords(Records):
+    """A control, whose tools give another episode's numbers. No policy can beat chance in it."""
 
     def reset(self, person: str, fact: str, seed: int) -> None:
         super().reset(person, fact, seed)
@@ -79,11 +78,11 @@ class ShuffledLibrary(Library):
 
 
 def right_number(
-    completions: Sequence[Any], environments: Sequence[Library], in_thought: InThought = None
+    completions: Sequence[Any], environments: Sequence[Records], in_thought: InThought = None
 ) -> list[float]:
     """Give 1 to each episode whose last reply is the number that was asked for, and else 0."""
     pairs = zip(strip_thinking(completions, in_thought), environments, strict=True)
-    return [float(reply.removesuffix(".") == str(library.answer)) for reply, library in pairs]
+    return [float(reply.removesuffix(".") == str(records.answer)) for reply, records in pairs]
 
 
 def make_sample_data(seed: int) -> dict[str, list[dict[str, Any]]]:
@@ -106,15 +105,15 @@ def make_sample_data(seed: int) -> dict[str, list[dict[str, Any]]]:
 
 
 def _demonstration(person: str, rng: random.Random) -> list[Any]:
-    """Return messages that show the form of an episode: open any book, and repeat its number."""
-    book, number = rng.choice([*_BOOKS.values()]), str(rng.choice(_NUMBERS))
-    result = {"role": "tool", "name": book, "content": number}
-    return [calling(book, {"name": person}), result, {"role": "assistant", "content": number}]
+    """Return messages that show the form of an episode: call any tool, and repeat its number."""
+    tool, number = rng.choice([*_QUESTIONS]), str(rng.choice(_NUMBERS))
+    result = {"role": "tool", "name": tool, "content": number}
+    return [calling(tool, {"name": person}), result, {"role": "assistant", "content": number}]
 
 
 def _draw_numbers(seed: int) -> dict[str, int]:
-    numbers = random.Random(seed).sample(_NUMBERS, len(_BOOKS))
-    return dict(zip(_BOOKS.values(), numbers, strict=True))
+    numbers = random.Random(seed).sample(_NUMBERS, len(_QUESTIONS))
+    return dict(zip(_QUESTIONS, numbers, strict=True))
 
 
 SPEC = replace(custom.SPEC, sample_data=make_sample_data, rewards={"right_number": right_number})
