@@ -6,6 +6,7 @@ import xml.etree.ElementTree as ET
 
 import pytest
 
+from lever_grpo.runs.comparison import figures
 from tests.support.commands import command, refusal
 from tests.support.planted_runs import write_arm
 from tests.support.sweeps import table
@@ -116,3 +117,19 @@ def test_an_arms_name_stays_text_in_every_file(tmp_path):
     assert names[2] in "".join(ET.parse(tmp_path / "comparison.svg").getroot().itertext())
     latex = (tmp_path / "comparison.tex").read_text()
     assert r"{[}\$a\_b\$ \& 5\% \textbackslash{}input\{x\}]" in latex
+
+
+def test_legends_of_long_names_stay_within_their_figures(tmp_path, monkeypatch):
+    def measure(figure):
+        figure.draw_without_rendering()
+        legends = [legend for part in (figure, *figure.subfigs) for legend in part.legends]
+        widths.extend(legend.get_window_extent().width / figure.bbox.width for legend in legends)
+        return save(figure)
+
+    widths, save = [], figures._files
+    monkeypatch.setattr(figures, "_files", measure)
+    for letter in "ABCD":
+        write_arm(tmp_path, letter + "W" * 17, [90])
+    compare(tmp_path)
+    assert len(widths) == 3
+    assert max(widths) < 1

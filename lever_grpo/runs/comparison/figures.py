@@ -9,7 +9,7 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
@@ -81,7 +81,7 @@ def _differences(comparison: Comparison) -> Figure:
     if len(labels) > 1:
         _draw_intervals(panels[1], comparison)
     if handles:
-        figure.legend(handles=handles, loc="outside upper center", ncols=min(len(handles), 5))
+        _add_legend(figure, handles, [str(handle.get_label()) for handle in handles])
     return figure
 
 
@@ -99,14 +99,17 @@ def _draw_seeds(panel: Axes, comparison: Comparison) -> list[Line2D]:
         if row.mean:
             panel.plot(row.mean.mean, y, "k|", ms=11, mew=1.4)
     # The task's baselines may lie far below the arms, and would squeeze the seeds together.
-    low, high = panel.get_xlim()
+    (low, high), far = panel.get_xlim(), []
     for (name, level), (colour, dashes) in zip(
         comparison.reference_levels.items(), cycle(_LINES[1:])
     ):
         label = f"{name} {scores.format(level)}"
-        handles[name] = Line2D([], [], ls="", label=f"{label} (off the axis)")
         if low - 2 * (high - low) < level < high + 2 * (high - low):
             handles[name] = panel.axvline(level, color=colour, ls=dashes, lw=0.9, label=label)
+        else:
+            far.append(label)
+    if far:
+        handles["far"] = Line2D([], [], ls="", label=f"off the axis: {', '.join(far)}")
     panel.set_xlabel(scores.metric)
     return [*handles.values()]
 
@@ -166,10 +169,17 @@ def _curve_grid(
             panel.autoscale(axis="y")
         first_row = first_row or [*panels]
         handles = [Line2D([], [], color=colour, ls=dashes) for colour, dashes in _LINES]
-        labels = [_label(arm) for arm in arms]
-        ncols = len(arms) if sum(map(len, labels)) < 75 else 3
-        part.legend(handles[: len(arms)], labels, loc="outside upper center", ncols=ncols)
+        _add_legend(part, handles[: len(arms)], [_label(arm) for arm in arms])
     return figure
+
+
+def _add_legend(figure: Figure | SubFigure, handles: list[Line2D], labels: list[str]) -> None:
+    """Put a legend above the figure, in as many columns as its width has room for."""
+    for columns in range(len(labels), 0, -1):
+        legend = figure.legend(handles, labels, loc="outside upper center", ncols=columns)
+        if columns == 1 or legend.get_window_extent().width < 0.97 * _WIDTH * figure.dpi:
+            return
+        legend.remove()
 
 
 def _draw_curves(panel: Axes, comparison: Comparison, arms: list[Arm], name: str, x: str) -> None:

@@ -56,7 +56,7 @@ def to_latex(cells: Cells, caption: str) -> str:
     lines = [
         r"% It needs \usepackage{booktabs}.",
         r"\begin{table}",
-        r"\centering",
+        r"\centering\small",
         rf"\caption{{{escape(caption)}}}",
         rf"\begin{{tabular}}{{l{'r' * (len(cells[0]) - 1)}}}",
         *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
