@@ -22,7 +22,7 @@ import torch
 from transformers import PreTrainedModel
 
 from benchmarks import random_models
-from lever_grpo.recipes.language import ModelSource
+from lever_grpo.recipes.model_source import ModelSource
 from lever_grpo.strategies.base import TrainStrategy
 from tests.support.commands import composed
 

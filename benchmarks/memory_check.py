@@ -12,7 +12,7 @@ from timed import measure_once, train_steps_only
 from lever_grpo.commands.memory_count import count_memory
 from lever_grpo.config.language import LanguageConfig
 from lever_grpo.config.parse import parse
-from lever_grpo.recipes.language import ModelSource
+from lever_grpo.recipes.model_source import ModelSource
 from lever_grpo.runs.folder import RunFolder
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from benchmarks import random_models
 from lever_grpo.commands.memory_count import count_memory
-from lever_grpo.recipes.language import ModelSource
+from lever_grpo.recipes.model_source import ModelSource
 from tests.support.commands import composed
 
 

@@ -14,6 +14,7 @@ from lever_grpo.policies.language.packed_backend import PackedBackend
 from lever_grpo.policies.language.policy import Prompt
 from tests.support import models, vision
 from tests.support.commands import Run, command, finish, read_lines, start
+from tests.support.episodes import GAME
 from tests.support.language import Actor, gradient, perturbed, prompts_of
 from tests.support.ranks import STRATEGIES
 
@@ -173,3 +174,10 @@ def test_each_strategy_learns_in_bfloat16_and_resumes(chat_task, strategy, lora,
     finish(start("train", *settings, "grpo.max_steps=5", f"hydra.run.dir={tmp_path}"))
     finish(start("train", f"resume={tmp_path}", "grpo.max_steps=40"))
     assert_learned(Run(tmp_path))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), TOLERANCES)
+def test_episodes_are_trained_on_as_they_were_sampled(train, chat_model, dtype, tolerance):
+    run = train(*GAME, GPU, f"model.name={chat_model}", f"model.dtype={dtype}", "grpo.max_steps=2")
+    assert min(run.curve("episode/turns")) > 1.5
+    assert max(run.curve("logprob_gap")) < tolerance

@@ -88,7 +88,7 @@ def _write_step(folder: RunFolder, step: StepName, output: Path) -> None:
 
 def _write_merged(export: Export, config: LanguageConfig, output: Path) -> None:
     """Merge an adapter into its base in float32, and write the result in the base's precision."""
-    from lever_grpo.recipes.language import ModelSource  # a selector needs no transformers
+    from lever_grpo.recipes.model_source import ModelSource  # a selector needs no transformers
 
     if config.model.quantization:
         console.warn("The adapter was trained on a 4-bit base, and is merged into the original.")

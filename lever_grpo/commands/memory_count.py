@@ -10,7 +10,8 @@ from lever_grpo.memory.weightless import weightless_model
 from lever_grpo.memory.worst_case import run_worst_case
 from lever_grpo.policies.language import tuning
 from lever_grpo.policies.language.policy import LanguagePolicy
-from lever_grpo.recipes.language import ModelSource, load_task
+from lever_grpo.recipes.language import load_task
+from lever_grpo.recipes.model_source import ModelSource
 from lever_grpo.runtime import console
 from lever_grpo.strategies.base import TrainStrategy
 

@@ -22,7 +22,9 @@ RELEASED = Path(__file__).parents[1] / "released"
         "math",
         "fairness",
         "video",
+        "episodes",
         pytest.param("points", marks=pytest.mark.downloads),
+        pytest.param("refine", marks=pytest.mark.downloads),
     ]
 )
 def run(request, tmp_path):

@@ -16,7 +16,7 @@ from lever_grpo.memory.worst_case import run_worst_case
 from lever_grpo.policies.language.packed_backend import PackedBackend
 from lever_grpo.policies.language.policy import Prompt
 from lever_grpo.policies.micro_batches import micro_batches
-from lever_grpo.recipes.language import ModelSource
+from lever_grpo.recipes.model_source import ModelSource
 from lever_grpo.runtime import allocator
 from lever_grpo.strategies.base import TrainStrategy
 from tests.support import models

@@ -3,7 +3,8 @@
 import torch
 
 from lever_grpo.policies.language.policy import Prompt
-from lever_grpo.recipes.language import ModelSource, make_environment
+from lever_grpo.recipes.language import make_environment
+from lever_grpo.recipes.model_source import ModelSource
 from lever_grpo.strategies.base import TrainStrategy
 from tests.support.commands import composed
 

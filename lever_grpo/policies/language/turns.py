@@ -85,7 +85,9 @@ class TurnRenderer:
             x | {"tool_call_id": _CALL_ID} if x in results else x for x in map(dict, messages)
         ]
         escaped = renderer.escape_nested(linked, all_tags=True)
-        whole = self.template.apply([PROBE[0], reply, *escaped], True, tools)
+        whole = self.template.apply(
+            [PROBE[0], reply, *escaped], True, renderer.escape_nested([*tools])
+        )
         after_reply = whole.rpartition(ANSWER)[2]
         end = self._end.search(after_reply)
         start, stop = end.span() if end else (0, 0)

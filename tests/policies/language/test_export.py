@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer, Gen
 import lever_grpo
 from lever_grpo.errors import UserError
 from lever_grpo.policies.language import merging
-from lever_grpo.recipes.language import ModelSource
+from lever_grpo.recipes.model_source import ModelSource
 from tests.support import models, vision
 from tests.support.commands import composed, refusal
 from tests.support.language import Actor, fix_logits, prompts_of

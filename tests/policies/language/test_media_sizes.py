@@ -15,7 +15,7 @@ from lever_grpo.data.pictures import Picture, picture_of
 from lever_grpo.errors import UserError
 from lever_grpo.policies.language.vision import processor
 from lever_grpo.policies.language.vision.media_sizes import MediaSize, SizeCache, measure_media
-from lever_grpo.recipes.language import ModelSource
+from lever_grpo.recipes.model_source import ModelSource
 from lever_grpo.runtime import ranks
 from lever_grpo.tasks.chat.examples import build_examples
 from tests.support.commands import composed

@@ -1,7 +1,7 @@
 import pytest
 
 from lever_grpo.policies.language.renderer import Renderer
-from lever_grpo.recipes.language import ModelSource
+from lever_grpo.recipes.model_source import ModelSource
 from tests.support.commands import composed
 from tests.support.models import BEGIN, END_OF_TEXT, END_OF_TURN
 

@@ -13,7 +13,7 @@ from lever_grpo.data.pictures import Picture
 from lever_grpo.policies.language.hf_backend import HFBackend
 from lever_grpo.policies.language.packed_backend import PackedBackend
 from lever_grpo.policies.language.vision.families import part_of
-from lever_grpo.recipes.language import ModelSource
+from lever_grpo.recipes.model_source import ModelSource
 from tests.support import vision
 from tests.support.commands import composed
 from tests.support.language import Actor, fix_logits, gradient, perturbed

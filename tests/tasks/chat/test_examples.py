@@ -6,7 +6,7 @@ import pytest
 
 from lever_grpo import UserError
 from lever_grpo.data.conversations import chat_row, user_turn
-from lever_grpo.recipes.language import ModelSource
+from lever_grpo.recipes.model_source import ModelSource
 from lever_grpo.tasks.chat.examples import build_examples
 from lever_grpo.tasks.chat.targets import target_groups
 from tests.support.commands import composed
