@@ -167,7 +167,9 @@ def _is_undone(stage: dict[str, Any]) -> bool:
 
 def _empty_table(*headers: str) -> Table:
     """Return a table with an unnamed first column, and a right-aligned one for each header."""
-    return Table("", *(Column(name, justify="right") for name in headers), box=box.SIMPLE_HEAD)
+    # In a narrow terminal the headers are folded, since two names that are cut may look alike.
+    columns = (Column(name, justify="right", overflow="fold") for name in headers)
+    return Table(Column(no_wrap=True), *columns, box=box.SIMPLE_HEAD)
 
 
 def _package_versions() -> dict[str, str]:
