@@ -118,7 +118,7 @@ def check_setting(setting):
     is_example = not value or _PLACEHOLDER.search(value)
     if key in group_options():
         options = group_options()[key] | ({"joblib"} if key == "hydra/launcher" else set())
-        assert is_example or value in options, "the group has no such option"
+        assert is_example or {*value.split(",")} <= options, "the group has no such option"
     elif key in schema_types():
         values = [value] if value.startswith(("[", "{")) else value.split(",")  # of a sweep
         for text in [] if is_example else values:
