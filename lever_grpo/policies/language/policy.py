@@ -114,11 +114,13 @@ class LanguagePolicy(Policy[Prompt]):
         self, examples: Sequence[Prompt], rollouts: GroupedRollouts, temperature: float
     ) -> PolicyOutput:
         segments = Segments(examples, rollouts)
-        needs_passes = not self.backend.batches_media and len(segments.prompts) > 1
+        # Each context with an image takes a pass of its own, and the ranks' passes have to match.
+        has_contexts = any(rollout.contexts for group in rollouts for rollout in group)
+        needs_passes = has_contexts and not self.backend.batches_media
         if self.is_sharded and needs_passes and any(x.media for x in segments.prompts):
             raise UserError(
-                "On the plain path, a sharded model can't train on episodes that have images of "
-                "their own. Use trainer=ddp."
+                "On the plain path, a sharded model can't train on episodes or whole conversations "
+                "that have images. Use trainer=ddp."
             )
         recomputes = torch.is_grad_enabled() and self.memory.recomputes(examples, rollouts)
         recomputed = self._checkpointable if recomputes else []
