@@ -11,18 +11,17 @@ import json
 import random
 import subprocess
 import sys
-import time
 from importlib.metadata import distribution
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import torch
 from arguments import parser_with_out
 from runs import train
 from shapes import BETA, TEXT_MODEL, random_reward
 from timed import Recorder, Timing, describe_machine, measure_once, train_steps_only
 from trl_speed import format_timing
+from trl_steps import common_settings, synchronised_time
 
 from lever_grpo.policies.language.turns import calling
 
@@ -75,32 +74,27 @@ def train_with_trl(
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    step, on_gpu = {}, torch.cuda.is_available()
-
-    def now() -> float:
-        if on_gpu:
-            torch.cuda.synchronize()
-        return time.perf_counter()
+    step = {}
 
     class Clock(TrainerCallback):
         """Records a step when it ends."""
 
         def on_train_begin(self, *_: object, **__: object) -> None:
-            self.began = now()
+            self.began = synchronised_time()
 
         def on_step_end(self, *_: object, **__: object) -> None:
-            recorder.add_step(step | {"time/step": now() - self.began})
-            self.began = now()
+            recorder.add_step(step | {"time/step": synchronised_time() - self.began})
+            self.began = synchronised_time()
 
     class Trainer(GRPOTrainer):
         """TRL's trainer, with its episodes timed and counted."""
 
         def _generate(self, *arguments: Any, **options: Any) -> Any:
-            began, result = now(), super()._generate(*arguments, **options)
+            began, result = synchronised_time(), super()._generate(*arguments, **options)
             roles = [[message["role"] for message in messages] for messages in result[3]]
             step["episode/turns"] = fmean(each.count("assistant") for each in roles)
             step["length/mean"] = fmean(map(sum, result[2]))
-            step["time/sample"] = now() - began
+            step["time/sample"] = synchronised_time() - began
             return result
 
     settings = GRPOConfig(
@@ -112,13 +106,7 @@ def train_with_trl(
         max_completion_length=MAX_NEW_TOKENS,
         max_tool_calling_iterations=TURNS - 1,
         temperature=TEMPERATURE,
-        beta=BETA,
-        gradient_checkpointing=False,
-        bf16=on_gpu,
-        use_cpu=not on_gpu,
-        model_init_kwargs={"dtype": "bfloat16" if on_gpu else "float32"},
-        save_strategy="no",
-        report_to="none",
+        **common_settings(),
     )
     prompts = Dataset.from_list([{"prompt": row["prompt"]} for row in json.loads(rows.read_text())])
     lora = LoraConfig(r=16, lora_alpha=32, target_modules=r".*\.[qkvo]_proj")

@@ -94,11 +94,11 @@ class _Clock:
 
     def begin_step(self) -> None:
         """Start the clock of a step, which includes loading its prompts."""
-        self.step_began = self._now()
+        self.step_began = synchronised_time()
 
     def begin_phase(self, phase: str) -> None:
         """Start the clock of `sample` or `update`, and the trial's limit if it applies."""
-        self.phase_began = self._now()
+        self.phase_began = synchronised_time()
         if self._is_on_trial(phase) and self.run.limit:
             self.timer = threading.Timer(self.run.limit, self.recorder.exit, ["abandoned"])
             self.timer.daemon = True
@@ -106,7 +106,7 @@ class _Clock:
 
     def end_sampling(self) -> None:
         """Note the time of the sampling, and begin the update."""
-        self.sampling_seconds = self._now() - self.phase_began
+        self.sampling_seconds = synchronised_time() - self.phase_began
         if self._is_on_trial("sample"):
             self._record({"time/sample": self.sampling_seconds})
             self.recorder.exit()
@@ -114,7 +114,7 @@ class _Clock:
 
     def end_step(self) -> None:
         """Record the step, and begin the next."""
-        now = self._now()
+        now = synchronised_time()
         phases = {"time/sample": self.sampling_seconds, "time/update": now - self.phase_began}
         self._record({"time/step": now - self.step_began, **phases})
         self.begin_step()
@@ -128,12 +128,26 @@ class _Clock:
         """Return whether this phase of the current step is the one that the run is to time."""
         return self.run.only == phase and len(self.recorder.timing.steps) == self.run.steps - 1
 
-    @staticmethod
-    def _now() -> float:
-        """Wait for any GPU, and return the time."""
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        return time.perf_counter()
+
+def synchronised_time() -> float:
+    """Wait for any GPU, and return the time."""
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def common_settings() -> dict[str, Any]:
+    """Return the arguments of `GRPOConfig` that TRL gets in every benchmark."""
+    on_gpu = torch.cuda.is_available()
+    return {
+        "beta": BETA,
+        "gradient_checkpointing": False,
+        "bf16": on_gpu,
+        "use_cpu": not on_gpu,
+        "model_init_kwargs": {"dtype": "bfloat16" if on_gpu else "float32"},
+        "save_strategy": "no",
+        "report_to": "none",
+    }
 
 
 def train_with_trl(run: TrlRun, recorder: Recorder) -> None:
@@ -147,7 +161,7 @@ def train_with_trl(run: TrlRun, recorder: Recorder) -> None:
     from transformers import AutoProcessor, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    shape, on_gpu, clock = run.shape, torch.cuda.is_available(), _Clock(run, recorder)
+    shape, clock = run.shape, _Clock(run, recorder)
 
     class ClockCallback(TrainerCallback):
         """Tells the clock when steps begin and end."""
@@ -196,13 +210,7 @@ def train_with_trl(run: TrlRun, recorder: Recorder) -> None:
         generation_kwargs=full_length,
         use_transformers_continuous_batching=is_continuous,
         transformers_continuous_batching_config=cache,
-        beta=BETA,
-        gradient_checkpointing=False,
-        bf16=on_gpu,
-        use_cpu=not on_gpu,
-        model_init_kwargs={"dtype": "bfloat16" if on_gpu else "float32"},
-        save_strategy="no",
-        report_to="none",
+        **common_settings(),
         **vllm,
     )
     rows, processor = Dataset.from_list(json.loads((run.folder / "rows.json").read_text())), None

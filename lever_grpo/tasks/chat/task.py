@@ -24,7 +24,7 @@ from lever_grpo.policies.protocol import GroupedRollouts, Policy
 from lever_grpo.runtime import console
 from lever_grpo.tasks.chat.episode_text import episode_text
 from lever_grpo.tasks.chat.examples import PromptExample, build_examples
-from lever_grpo.tasks.chat.functions import RewardBatch, completion_text
+from lever_grpo.tasks.chat.functions import RewardBatch, completion_messages, completion_text
 from lever_grpo.tasks.chat.rewards import Rewards, strip_thinking
 from lever_grpo.tasks.chat.spec import Baseline, TaskSpec
 from lever_grpo.tasks.chat.targets import median_length, target_groups
@@ -210,7 +210,7 @@ class ChatTask(Task[PromptExample]):
         predictions = []
         for i, (example, rollout) in enumerate(zip(examples, rollouts, strict=True)):
             output, scores = self._text(rollout), _scores(rollout, results[i][0])
-            reply = completion_text(self._completion(example.row, rollout))
+            reply = completion_text(rollout.episode.messages) if rollout.episode else output
             [answer] = strip_thinking([reply], [self.renderer.ends_in_think_tag(example.tokens)])
             details = {"input": _input(example, [rollout]), **paths_of(example.media)}
             details |= {"output": output}
@@ -263,7 +263,7 @@ class ChatTask(Task[PromptExample]):
         if rollout.episode:
             return list(rollout.episode.messages)
         text = self._text(rollout)
-        return text if isinstance(row.prompt, str) else [{"role": "assistant", "content": text}]
+        return text if isinstance(row.prompt, str) else completion_messages(text)
 
     def _text(self, rollout: Rollout) -> str:
         """Return a rollout as text, with all of its turns."""
