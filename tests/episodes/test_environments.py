@@ -22,7 +22,7 @@ def misbehave(how: str) -> str:
     """
     return {
         "raise": lambda: 1 / 0,
-        "exit": sys.exit,
+        "exit": lambda: sys.exit(3),
         "hang": lambda: time.sleep(30),
         "hang async": lambda: asyncio.sleep(30),
         "vast": lambda: "long " * 10**6,
@@ -43,7 +43,7 @@ def player(qwen, request):
     ("reply", "outcome", "observed"),
     [
         (call("misbehave", how="raise"), "failed", "{'error': 'division by zero'}"),
-        (call("misbehave", how="exit"), "failed", "SystemExit"),
+        (call("misbehave", how="exit"), "failed", "SystemExit(3)"),
         (call("misbehave", how="hang"), "failed", "no result within 0.5 seconds"),
         (call("misbehave", how="hang async"), "failed", "no result within 0.5 seconds"),
         (call("misbehave", how="vast"), "ok", "[cut off]"),

@@ -213,8 +213,8 @@ def test_a_template_keeps_its_text_and_the_date_of_the_start(
     monkeypatch.setattr(folder, "_today", lambda: date(2001, 2, 4))
     days, encode = set(), Renderer.encode_prompt
 
-    def note_day(renderer, prompt):
-        days.add(renderer.decode(tokens := encode(renderer, prompt))[:10])
+    def note_day(renderer, *arguments):
+        days.add(renderer.decode(tokens := encode(renderer, *arguments))[:10])
         return tokens
 
     monkeypatch.setattr(Renderer, "encode_prompt", note_day)

@@ -28,7 +28,9 @@ class CallFailure(BaseException):
     @classmethod
     def of(cls, error: BaseException) -> "CallFailure":
         """Return the failure for an error that the function raised."""
-        return cls(str(error) or type(error).__name__, describe_raised(error, callers=1))
+        # The text of a `SystemExit` is its status, and a bare "0" would tell the policy nothing.
+        message = str(error) if isinstance(error, Exception) else repr(error)
+        return cls(message or type(error).__name__, describe_raised(error, callers=1))
 
 
 class Worker:
