@@ -2,15 +2,16 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from lever_grpo.config.functions import accepted_arguments, describe_raised, signature_of
 from lever_grpo.errors import UserError
 from lever_grpo.runtime.event_loop import run_coroutine
 from lever_grpo.runtime.time_limit import time_limit
+from lever_grpo.tasks.chat.reward_batch import RewardBatch
 
 
 class Unscored:
@@ -22,33 +23,6 @@ class Skipped(Unscored):
 
 
 Reward = float | Unscored | None
-
-
-@dataclass(frozen=True)
-class RewardBatch:
-    """The keyword arguments of a call to a reward function, for the completions of whole groups."""
-
-    columns: Mapping[str, Sequence[Any]]  # arguments with a value for each completion
-    shared: Mapping[str, Any]  # arguments with one value for the whole call
-    groups: Sequence[slice]  # each group's span in the columns
-    locations: Sequence[str]  # each group's file and row, for error messages
-
-    @property
-    def size(self) -> int:
-        """The number of completions."""
-        return self.groups[-1].stop
-
-    def for_group(self, index: int) -> "RewardBatch":
-        """Return the call with only one of its groups."""
-        span, location = self.groups[index], self.locations[index]
-        columns = {name: values[span] for name, values in self.columns.items()}
-        return RewardBatch(columns, self.shared, [slice(0, span.stop - span.start)], [location])
-
-    def with_completions(self, as_text: bool) -> "RewardBatch":
-        """Return the call with each completion as text, or else as a list of messages."""
-        convert = completion_text if as_text else completion_messages
-        completions = list(map(convert, self.columns["completions"]))
-        return replace(self, columns={**self.columns, "completions": completions})
 
 
 @dataclass
@@ -68,17 +42,6 @@ class Scores:
                 values += part.extras.get(name, [None] * len(part.rewards))
         rewards = [reward for part in parts for reward in part.rewards]
         return Scores(rewards, [metric for part in parts for metric in part.metrics], extras)
-
-
-def completion_text(completion: Any) -> str:
-    """Return the text of a completion, or that of the last of its messages."""
-    return completion if isinstance(completion, str) else str(completion[-1]["content"])
-
-
-def completion_messages(completion: Any) -> list[Any]:
-    """Return the messages of a completion. Plain text is one of the assistant's."""
-    is_text = isinstance(completion, str)
-    return [{"role": "assistant", "content": completion}] if is_text else list(completion)
 
 
 class RewardFailure(BaseException):
@@ -117,7 +80,11 @@ class RewardFunction:
         if len(rewards) != call.size:
             raise RewardFailure(f"returned {len(rewards)} values for {call.size} completions")
         whole = {name: values for name, values in extras.items() if len(values) == call.size}
-        return Scores(list(map(_validate_reward, rewards)), metrics, whole)
+        try:
+            valid = [x if isinstance(x, Unscored) else validate_reward(x) for x in rewards]
+        except ValueError as error:
+            raise RewardFailure(f"returned a reward that can't be used: {error}") from None
+        return Scores(valid, metrics, whole)
 
     def _invoke(self, arguments: dict[str, Any]) -> Any:
         """Call the function with those arguments that it takes, within the time limit."""
@@ -139,11 +106,11 @@ class RewardFunction:
         return time_limit(self.timeout, RewardTimeout(message), warning)
 
 
-def _validate_reward(value: Any) -> Reward:
-    """Convert a reward to a float, and NaN to None. Text and infinities are failures."""
-    if value is None or isinstance(value, Unscored):
-        return value
+def validate_reward(value: Any) -> float | None:
+    """Convert a reward to a float, and NaN to None. Text and infinities raise ValueError."""
+    if value is None:
+        return None
     with suppress(TypeError, ValueError, OverflowError):
         if not isinstance(value, str | bytes) and not math.isinf(number := float(value)):
             return None if math.isnan(number) else number
-    raise RewardFailure(f"returned {repr(value)[:60]}, which is neither a finite number nor None")
+    raise ValueError(f"{repr(value)[:60]} is neither a finite number nor None")

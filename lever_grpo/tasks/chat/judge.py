@@ -13,7 +13,8 @@ from lever_grpo.core.seeds import digest
 from lever_grpo.data.cache import DiskCache
 from lever_grpo.models.endpoint import Endpoint, answer_in
 from lever_grpo.tasks.chat.episode_text import plain_messages
-from lever_grpo.tasks.chat.functions import Reward, Unscored, completion_text
+from lever_grpo.tasks.chat.functions import Reward, Unscored
+from lever_grpo.tasks.chat.reward_batch import completion_text
 
 _SYSTEM_PROMPT = """You grade one reply by this rubric:
 

@@ -6,13 +6,13 @@ from lever_grpo.config.language import Functions
 from lever_grpo.errors import UserError
 from lever_grpo.runtime.recurring_warning import RecurringWarning
 from lever_grpo.tasks.chat.functions import (
-    RewardBatch,
     RewardFailure,
     RewardFunction,
     RewardTimeout,
     Scores,
     Skipped,
 )
+from lever_grpo.tasks.chat.reward_batch import RewardBatch
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0  # seconds before a retry; it doubles
 _ENOUGH_FAILURES = 4  # groups in a row, to show that the function fails whatever it is given

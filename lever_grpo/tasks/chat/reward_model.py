@@ -8,7 +8,7 @@ import torch
 from lever_grpo.errors import UserError
 from lever_grpo.models import pretrained
 from lever_grpo.tasks.chat.episode_text import episode_text, plain_messages
-from lever_grpo.tasks.chat.functions import completion_messages
+from lever_grpo.tasks.chat.reward_batch import completion_messages
 
 _TOKENS_AT_ONCE = 8192
 

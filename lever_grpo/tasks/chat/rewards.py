@@ -10,14 +10,9 @@ from lever_grpo.config.functions import find
 from lever_grpo.config.language import Functions
 from lever_grpo.core.rollouts import RewardResult
 from lever_grpo.errors import UserError
-from lever_grpo.tasks.chat.functions import (
-    Reward,
-    RewardBatch,
-    RewardFunction,
-    Skipped,
-    completion_text,
-)
+from lever_grpo.tasks.chat.functions import Reward, RewardFunction, Skipped
 from lever_grpo.tasks.chat.retries import RetriedFunction
+from lever_grpo.tasks.chat.reward_batch import RewardBatch, completion_text
 from lever_grpo.tasks.chat.verl import from_verl, is_verl_function
 
 # For each completion, whether its prompt ends in a `<think>` that the chat template wrote.

@@ -15,8 +15,7 @@ from lever_grpo.core.rollouts import SET, Group, Prediction, RewardResult, Rollo
 from lever_grpo.core.seeds import random_for
 from lever_grpo.data.clips import VideoClip
 from lever_grpo.data.conversations import ChatRow
-from lever_grpo.data.media import Medium, media_columns, paths_of
-from lever_grpo.data.records import column_key
+from lever_grpo.data.media import Medium, paths_of
 from lever_grpo.data.splits import Splits
 from lever_grpo.errors import UserError
 from lever_grpo.policies.language.renderer import Renderer
@@ -24,7 +23,7 @@ from lever_grpo.policies.protocol import GroupedRollouts, Policy
 from lever_grpo.runtime import console
 from lever_grpo.tasks.chat.episode_text import episode_text
 from lever_grpo.tasks.chat.examples import PromptExample, build_examples
-from lever_grpo.tasks.chat.functions import RewardBatch, completion_messages, completion_text
+from lever_grpo.tasks.chat.reward_batch import RewardBatchBuilder, completion_text
 from lever_grpo.tasks.chat.rewards import Rewards, strip_thinking
 from lever_grpo.tasks.chat.spec import Baseline, TaskSpec
 from lever_grpo.tasks.chat.targets import median_length, target_groups
@@ -60,7 +59,10 @@ class ChatTask(Task[PromptExample]):
         self.headline = spec.headline or ()
         self.state = TrainerState(epoch=0, max_steps=config.grpo.max_steps or 1)
         self.has_media = splits.has_media or config.environment.images
-        self.column_names = list(dict.fromkeys(name for row in splits for name in row.columns))
+        column_names = list(dict.fromkeys(name for row in splits for name in row.columns))
+        self._reward_batches = RewardBatchBuilder(
+            config, renderer, column_names, self.has_media, self.state
+        )
         judged = set(config.judge.tasks or ())
         if unknown := judged and judged - {row.task for row in splits}:
             raise UserError(f"judge.tasks names {', '.join(unknown)}, which no row belongs to.")
@@ -225,45 +227,12 @@ class ChatTask(Task[PromptExample]):
         self, examples: Sequence[PromptExample], rollouts: GroupedRollouts
     ) -> tuple[list[list[RewardResult]], dict[str, list[Any]]]:
         """Return the results and the logged columns. An episode that broke has no reward."""
-        results, extras = self.rewards(self._reward_call(examples, rollouts))
+        results, extras = self.rewards(self._reward_batches.build(examples, rollouts))
         for group, of_group in zip(rollouts, results, strict=True):
             for i, rollout in enumerate(group):
                 if rollout.episode and rollout.episode.is_broken:
                     of_group[i] = RewardResult(None)
         return results, extras
-
-    def _reward_call(
-        self, examples: Sequence[PromptExample], rollouts: GroupedRollouts
-    ) -> RewardBatch:
-        """Lay out the reward functions' arguments as columns, with an entry for each rollout."""
-        owners = [i for i, group in enumerate(rollouts) for _ in group]  # each rollout's example
-        rows, flat = [examples[i].row for i in owners], list(itertools.chain(*rollouts))
-        columns = _row_columns(rows, self.column_names) | {
-            "prompts": [row.prompt for row in rows],
-            "completions": list(map(self._completion, rows, flat)),
-            "completion_ids": [list(rollout.actions) for rollout in flat],
-            "in_thought": [self.renderer.ends_in_think_tag(examples[i].tokens) for i in owners],
-            "lever_grpo_rows": rows,
-        }
-        if episodes := [rollout.episode for rollout in flat if rollout.episode]:
-            columns["lever_grpo_episodes"] = episodes
-            columns["prompts"] = [episode.prompt for episode in episodes]
-            if self.config.environment.factory:
-                columns["environments"] = [episode.environment for episode in episodes]
-        if self.has_media:
-            media = [media_columns(example.row.media) for example in examples]
-            columns |= {name: [media[i][name] for i in owners] for name in media[0]}
-        ends = list(itertools.accumulate(map(len, rollouts), initial=0))
-        groups = [slice(*span) for span in itertools.pairwise(ends)]
-        locations = [example.row.where for example in examples]
-        return RewardBatch(columns, {"trainer_state": self.state}, groups, locations)
-
-    def _completion(self, row: ChatRow, rollout: Rollout) -> Any:
-        """Return a rollout in its prompt's form, for reward functions: text, or messages."""
-        if rollout.episode:
-            return list(rollout.episode.messages)
-        text = self._text(rollout)
-        return text if isinstance(row.prompt, str) else completion_messages(text)
 
     def _text(self, rollout: Rollout) -> str:
         """Return a rollout as text, with all of its turns."""
@@ -285,21 +254,6 @@ def _without_segments(rows: Sequence[ChatRow]) -> list[ChatRow]:
         return replace(medium, segments=None) if isinstance(medium, VideoClip) else medium
 
     return [replace(row, media=tuple(map(whole, row.media))) for row in rows]
-
-
-def _row_columns(rows: Sequence[ChatRow], names: Sequence[str]) -> dict[str, list[Any]]:
-    """Return the rows' named columns, each under its own name and under its normalised one.
-
-    That way a file's `Answer` also reaches a function that takes `answer`.
-    """
-    normalised = [{column_key(name): value for name, value in row.columns.items()} for row in rows]
-    return {
-        name: [
-            row.columns.get(name, by_key.get(column_key(name)))
-            for row, by_key in zip(rows, normalised, strict=True)
-        ]
-        for name in (*names, *map(column_key, names))
-    }
 
 
 def _scores(rollout: Rollout, result: RewardResult) -> dict[str, float]:

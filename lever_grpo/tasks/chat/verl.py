@@ -10,7 +10,7 @@ from typing import Any
 from lever_grpo.config.functions import accepted_arguments, signature_of
 from lever_grpo.errors import UserError
 from lever_grpo.tasks.chat.episode_text import episode_text
-from lever_grpo.tasks.chat.functions import completion_messages
+from lever_grpo.tasks.chat.reward_batch import completion_messages
 
 _TRUTH_COLUMNS = ("reward_model", "ground_truth", "answer")
 

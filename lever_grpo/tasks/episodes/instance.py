@@ -1,7 +1,6 @@
 """One episode's side of the user's code: its environment's instance, and the tools it may call."""
 
 import inspect
-import math
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from functools import partial
@@ -13,6 +12,7 @@ from lever_grpo.data.conversations import ChatRow, Message
 from lever_grpo.data.media import media_columns
 from lever_grpo.data.tools import tool_names
 from lever_grpo.runtime import console
+from lever_grpo.tasks.chat.functions import validate_reward
 from lever_grpo.tasks.episodes.observations import Content, as_content, as_messages
 from lever_grpo.tasks.episodes.toolbox import Toolbox
 from lever_grpo.tasks.episodes.worker import CallFailure, Worker
@@ -79,7 +79,7 @@ class EnvironmentInstance:
         """Return the environment's reward for the episode, if it gives one."""
         if not self.type.has_reward:
             return None
-        reward: float | None = self._call(self.instance.get_reward, _as_reward)
+        reward: float | None = self._call(self.instance.get_reward, validate_reward)
         return reward
 
     def close(self) -> None:
@@ -115,9 +115,3 @@ def failed(name: str, failure: CallFailure) -> tuple[Message, ToolCall]:
 def _error_message(name: str, problem: str) -> Message:
     """Return a tool's message for an error, in the form that TRL gives it."""
     return {"role": "tool", "name": name or "unknown", "content": str({"error": problem})}
-
-
-def _as_reward(value: Any) -> float | None:
-    if isinstance(value, str | bytes) or (value is not None and math.isinf(value)):
-        raise ValueError("a reward is a finite number, or None")
-    return None if value is None or math.isnan(value) else float(value)

@@ -13,7 +13,8 @@ import torch
 from lever_grpo import UserError
 from lever_grpo.config.language import Functions
 from lever_grpo.tasks.chat import retries
-from lever_grpo.tasks.chat.functions import RewardBatch, Unscored
+from lever_grpo.tasks.chat.functions import Unscored
+from lever_grpo.tasks.chat.reward_batch import RewardBatch
 from lever_grpo.tasks.chat.rewards import Rewards
 
 CALL = RewardBatch(
@@ -113,10 +114,10 @@ async def hangs_async(extra):
     [
         (lambda extra: [1 / (2 - x) for x in extra], r"raised ZeroDivisionError.* at .*\.py:\d+"),
         (lambda extra: [x for x in extra if x == 1], "returned 0 values for 2 completions"),
-        (lambda extra: [x if x == 1 else "0.5" for x in extra], "returned '0.5', which is neither"),
+        (lambda extra: [x if x == 1 else "0.5" for x in extra], "returned .*: '0.5' is neither"),
         (
             lambda extra: [x if x == 1 else math.inf for x in extra],
-            "returned inf, which is neither",
+            "returned .*: inf is neither",
         ),
         (lambda extra: 1.0 if 2 in extra else extra, "returned a float, not a list"),
         (hangs, "took longer than reward.timeout=0.5 seconds"),
