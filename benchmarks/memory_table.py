@@ -39,14 +39,21 @@ _READER = _lora(
     32, 5, "grpo.group_size=2", "sampling.batch_size=64", "optimizer.micro_batch_size=1"
 )
 _SERVED = ("sampler=vllm", "trainer=fsdp")
+_IN_FULL = (
+    *("experiment=custom", "lora.r=0", "grpo.prompts_per_step=16"),
+    *("sampling.max_new_tokens=4096", *_SERVED),
+)
 SHARDED_ROWS = [
+    Row(
+        "Qwen2.5-7B in full, 16 x 8 x 4,096, on four cards",
+        "qwen2_5_7b",
+        [*_IN_FULL, "trainer.devices=4"],
+        80,
+    ),
     Row(
         "Qwen2.5-32B in full, 16 x 8 x 4,096, on sixteen cards",
         "qwen2_5_32b",
-        [
-            *("experiment=custom", "lora.r=0", "grpo.prompts_per_step=16"),
-            *("sampling.max_new_tokens=4096", *_SERVED, "trainer.devices=8", "trainer.num_nodes=2"),
-        ],
+        [*_IN_FULL, "trainer.devices=8", "trainer.num_nodes=2"],
         80,
     ),
     Row("the same with LoRA, on two", "qwen2_5_32b", _lora(16, 4096, *_SERVED), 80),
@@ -59,6 +66,7 @@ ROWS = [
     _preset("math_full", "qwen2_5_7b", 256),
     _preset("fairness_hallucination_full", "llama3_8b", 1024),
     _preset("negative_points_full", "qwen2_5_vl_7b", 1152),  # an image of 840 pixels has 900
+    _preset("refine_mask_full", "qwen2_5_vl_7b", 1152),
     _preset("video_qa_full", "qwen2_5_vl_3b", 1280),  # 8 frames of 448 pixels have 1,024
     Row("selector_vqa_full's reader", "qwen2_5_vl_3b", _READER, 80, 1024),
 ]

@@ -57,6 +57,19 @@ def test_the_reference_has_the_real_defaults():
     assert stated == {key: defaults.get(key, [{}]) for key in stated}
 
 
+def test_the_reference_has_each_language_experiment_as_it_is():
+    page = (ROOT / "docs" / "config.md").read_text()
+    for name in GROUPS["experiment"]:
+        if (config := composed(f"experiment={name}", "data.train=null")).task == "language":
+            grpo, [row] = config.grpo, re.findall(rf"^\| {name} \| (.*) \|$", page, re.M)
+            model, *numbers = row.split(" | ")
+            assert config.model.name.endswith(f"/{model}")
+            assert list(map(float, numbers)) == [
+                *(config.lora.r, config.sft.max_steps, grpo.max_steps, grpo.prompts_per_step),
+                *(grpo.group_size, config.sampling.max_new_tokens, grpo.lr),
+            ]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_is_true_to_the_code(page):
     claims = claims_in(page.read_text())
