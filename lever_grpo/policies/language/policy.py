@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import GenerationConfig
 
 from lever_grpo.config.language import LanguageConfig
 from lever_grpo.core.rollouts import Example
@@ -187,20 +188,30 @@ class LanguagePolicy(Policy[Prompt]):
         for settings in self.model.peft_config.values() if is_adapter else ():
             if isinstance(settings.target_modules, set):  # whose order differs between processes
                 settings.target_modules = sorted(settings.target_modules)
-        # Otherwise peft asks the Hub whether the vocabulary has changed.
-        self.model.save_pretrained(
-            folder, **({"save_embedding_layers": False} if is_adapter else {})
-        )
+        if is_adapter:  # without this argument, peft asks the Hub if the vocabulary has changed
+            self.model.save_pretrained(folder, save_embedding_layers=False)
+        else:
+            self._save_whole_model(folder)
         self.renderer.processing_class.save_pretrained(folder)
         (folder / "README.md").unlink(missing_ok=True)  # peft's blank model card
         self._export_end_tokens(folder, is_adapter)
+
+    def _save_whole_model(self, folder: Path) -> None:
+        """Save the model with a blank generation config, which `_export_end_tokens` replaces.
+
+        `save_pretrained` refuses the contradictions that some published configs have.
+        """
+        published, self.model.generation_config = self.model.generation_config, GenerationConfig()
+        try:
+            self.model.save_pretrained(folder)
+        finally:
+            self.model.generation_config = published
 
     def _export_end_tokens(self, folder: Path, is_adapter: bool) -> None:
         """Write a generation config that ends a completion at the same tokens as sampling did."""
         generation = copy.deepcopy(self.model.generation_config)
         own, end_ids = generation.eos_token_id, self.renderer.end_ids
         generation.eos_token_id = end_ids
-        # `save_pretrained` would refuse the contradictions that some published configs have.
         generation.to_json_file(folder / "generation_config.json")
         if is_adapter and set(end_ids) - set(own if isinstance(own, list) else [own]):
             console.say(

@@ -1,8 +1,10 @@
 """Keeping a LongRoPE model to one set of rotary factors for a whole run."""
 
+from types import MethodType
 from typing import Any
 
 import torch
+from transformers import GenerationMixin
 
 from lever_grpo.runtime import console
 
@@ -19,8 +21,20 @@ def fix_rotary_factors(model: Any, longest_sequence: int) -> None:
             position = torch.tensor([[longest_sequence - 1]], device=model.device)
             rotary(position.float(), position)  # which selects the factors
             rotary.rope_type = "default"  # and now nothing selects them again
+            _keep_cache_in_generate(model)
             if longest_sequence > original:
                 console.say(
                     f"Sequences may pass the model's original context of {original} tokens, so all "
                     "positions take its long rotary factors."
                 )
+
+
+def _keep_cache_in_generate(model: Any) -> None:
+    """Stop Phi's `generate` from dropping its cache where a sequence passes the original context.
+
+    With fixed factors that is needless, and transformers 5.17 does not fill the cache again.
+    """
+    for module in model.modules():
+        if isinstance(module, GenerationMixin) and model.config.model_type in ("phi3", "phimoe"):
+            prepare = MethodType(GenerationMixin.prepare_inputs_for_generation, module)
+            vars(module)["prepare_inputs_for_generation"] = prepare
