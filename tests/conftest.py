@@ -12,10 +12,13 @@ from tests.support import models, planted, vision
 from tests.support.commands import Run, command
 from tests.support.gc_tuning import freeze_live_objects
 from tests.support.hub import hub_blocked
+from tests.support.hydra_caches import cache_hydra_inputs
+from tests.support.ranks import Pair
 from tests.support.server import CopyingServer
 
 hypothesis.settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True)
 hypothesis.settings.load_profile("quick")
+cache_hydra_inputs()
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects by the marks
@@ -102,6 +105,13 @@ def server():
     """A running OpenAI-compatible server on loopback."""
     with CopyingServer() as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def pair():
+    """Two ranks that run commands together. They start at their first command."""
+    with contextlib.closing(Pair()) as ranks:
+        yield ranks
 
 
 @pytest.fixture(scope="session")

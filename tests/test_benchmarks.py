@@ -1,6 +1,5 @@
 """The benchmarks' own machinery, on tiny models and without a GPU."""
 
-import importlib.util
 import os
 import subprocess
 import sys
@@ -98,6 +97,5 @@ def test_the_gpu_check_writes_every_part_into_one_file(tmp_path):
     assert "## Tests: passed" in report
     assert "## Speed: passed" in report
     assert "s sampling" in report
-    has_table = importlib.util.find_spec("benchmarks.memory_table") is not None
-    assert f"## Memory: {'passed' if has_table else 'failed'}" in report, report
-    assert process.returncode == (0 if has_table else 1)
+    assert "## Memory: passed" in report, report
+    assert process.returncode == 0

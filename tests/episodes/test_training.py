@@ -12,7 +12,6 @@ from lever_grpo.policies.language.transcript import Transcript
 from lever_grpo.policies.language.turns import calling
 from tests.support.commands import Run, command, read_lines, refusal
 from tests.support.episodes import GAME, ROWS, Echo, add
-from tests.support.ranks import Pair
 
 pytestmark = pytest.mark.slow
 
@@ -67,13 +66,10 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(train, game, played):
     assert part.last_weights().equal(played.last_weights())
 
 
-def test_two_ranks_train_as_one_does(game, played, tmp_path):
-    pair, settings = Pair(), ("trainer=fsdp", "trainer.accelerator=cpu", "logger=none")
-    try:
-        line = (*game, COUNTED, "grpo.max_steps=3", *settings, f"hydra.run.dir={tmp_path}")
-        status, output = pair.run("train", *line)
-    finally:
-        pair.close()
+def test_two_ranks_train_as_one_does(game, played, pair, tmp_path):
+    settings = ("trainer=fsdp", "trainer.accelerator=cpu", "logger=none")
+    line = (*game, COUNTED, "grpo.max_steps=3", *settings, f"hydra.run.dir={tmp_path}")
+    status, output = pair.run("train", *line)
     assert status == 0, output
     assert Run(tmp_path).curve("reward/mean") == pytest.approx(played.curve("reward/mean"))
     torch.testing.assert_close(

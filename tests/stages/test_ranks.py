@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from tests.support import planted, vision
 from tests.support.commands import Run, command, refusal
 from tests.support.models import save_chat
-from tests.support.ranks import STRATEGIES, Pair
+from tests.support.ranks import STRATEGIES
 
 pytestmark = pytest.mark.slow
 
@@ -80,8 +80,8 @@ def deep_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def on_two(tmp_path_factory):
-    pair, runs, numbers = Pair(), tmp_path_factory.mktemp("two"), itertools.count()
+def on_two(pair, tmp_path_factory):
+    runs, numbers = tmp_path_factory.mktemp("two"), itertools.count()
 
     def run(strategy, *overrides, name="train", status=0):
         folder = runs / str(next(numbers))
@@ -91,8 +91,7 @@ def on_two(tmp_path_factory):
         assert status in ended if isinstance(status, str) else ended == status, output
         return Run(folder)
 
-    yield run
-    pair.close()
+    return run
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,8 @@
 
 import gc
 
+_count_frozen = gc.get_freeze_count
+
 
 def freeze_live_objects():
     """Exclude every object that is alive now from later garbage collections.
@@ -10,3 +12,6 @@ def freeze_live_objects():
     """
     gc.collect()
     gc.freeze()
+    # Every command asks for this count, which takes another walk over all of them.
+    count = _count_frozen()
+    gc.get_freeze_count = lambda: count

@@ -13,6 +13,7 @@ from multiprocessing.connection import wait
 
 from tests.support.commands import command
 from tests.support.gc_tuning import freeze_live_objects
+from tests.support.hydra_caches import cache_hydra_inputs
 
 STRATEGIES = {
     "ddp": "trainer=ddp",
@@ -77,6 +78,7 @@ def _serve_commands(rank, port, pipe):
     os.environ["DS_ACCELERATOR"] = "cpu"
     # DeepSpeed would take a minute to compile this op, and works without it.
     importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
+    cache_hydra_inputs()
     while True:
         freeze_live_objects()
         arguments, status = pipe.recv(), 0

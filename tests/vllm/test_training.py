@@ -10,7 +10,7 @@ import pytest
 import lever_grpo
 from tests.support.commands import Run, command, finish, read_lines, start
 from tests.support.episodes import GAME
-from tests.support.ranks import STRATEGIES, Pair
+from tests.support.ranks import STRATEGIES
 
 pytestmark = pytest.mark.slow
 
@@ -137,12 +137,6 @@ def test_evaluate_and_predict_give_what_the_local_sampler_does(
         assert bool(proxy.requests) == bool(sampler)
         outputs[name] = [row["completion"] for row in read_lines(tmp_path / f"{name}.jsonl")]
     assert outputs["vllm"] == outputs["local"] == lever_grpo.load(run.path).generate(rows)
-
-
-@pytest.fixture(scope="module")
-def pair():
-    yield (two := Pair())
-    two.close()
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from lever_grpo.policies.language.packed_backend import PackedBackend
 from lever_grpo.policies.language.quantization import NF4_BYTES_PER_WEIGHT, is_quantized
 from tests.support import models, vision
 from tests.support.claim_checks import ROOT
-from tests.support.commands import Run, command, finish, read_lines, refusal, start
+from tests.support.commands import Run, command, read_lines, refusal
 from tests.support.language import Actor, gradient, perturbed, prompts_of
 
 NF4 = "model.quantization=nf4"
@@ -197,10 +197,11 @@ def test_the_export_is_a_plain_adapter_for_the_unquantised_base(trained, chat_mo
 
 
 @pytest.mark.slow
-def test_two_ranks_under_ddp_train_as_one(chat_task, trained, tmp_path):
+def test_two_ranks_under_ddp_train_as_one(chat_task, trained, pair, tmp_path):
     settings = (*chat_task, *RUN, "grpo.max_steps=4", "logger=none")
     ranks = ("trainer=ddp", "trainer.accelerator=cpu")
-    finish(start("train", *settings, *ranks, f"hydra.run.dir={tmp_path}"))
+    status, output = pair.run("train", *settings, *ranks, f"hydra.run.dir={tmp_path}")
+    assert status == 0, output
     for key in ("reward/mean", "grad_norm"):
         assert Run(tmp_path).curve(key) == pytest.approx(trained.curve(key), rel=5e-3)
 
