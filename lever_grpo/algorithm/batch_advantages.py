@@ -35,10 +35,6 @@ class ScoredRollouts:
         return torch.cat([function(part) for part in values.split(sizes)])
 
 
-# It gives an advantage to each rollout, [rows], or to each of their actions, [rows, actions].
-BatchEstimator = Callable[[ScoredRollouts], Tensor]
-
-
 def batch_zscore(rollouts: ScoredRollouts, std_floor: float = 0.1) -> Tensor:
     """Return each reward less its group's mean, over the whole step's std, [rows]."""
     spread = rollouts.rewards.std().clamp(min=std_floor)
