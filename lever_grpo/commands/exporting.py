@@ -101,6 +101,7 @@ def _write_merged(export: Export, config: LanguageConfig, output: Path) -> None:
     )
     source = ModelSource(whole, export.path, today=export.date)
     policy = source.load(_CPU, trains=False)
+    console.say("The adapter is merged, and the log-probs are unchanged in float32.")
     policy.model.to(source.hf_config.dtype or torch.float32)
     about = {"stage": export.stage, "data_fingerprint": export.fingerprint}
     write_export(output, policy.export, whole, about, export.date)

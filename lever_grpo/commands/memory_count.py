@@ -50,8 +50,23 @@ def report_memory(config: LanguageConfig) -> None:
         f"takes {gigabytes['sampling']:.1f} GB and the update {gigabytes['update']:.1f} GB."
     )
     if max(gigabytes.values()) > (budget := config.execution.memory_gb or 0):
-        raise UserError(f"The run does not fit {budget:g} GB. {peaks} {advice}")
+        raise UserError(
+            f"The run does not fit {budget:g} GB. {peaks} {_fixed_sizes(config)}{advice}"
+        )
     console.say(
-        f"The run fits {budget:g} GB. {peaks}\nThat is counted, without weights. For the doctor's "
+        f"The run fits {budget:g} GB. {peaks}\nThat is counted in a dry run. For the doctor's "
         "checks and a time, run it on the device itself, without execution.memory_gb."
+    )
+
+
+def _fixed_sizes(config: LanguageConfig) -> str:
+    """Name the batch sizes that the config fixes, which are counted as they are."""
+    sizes = {
+        "sampling.batch_size": config.sampling.batch_size,
+        "optimizer.micro_batch_size": config.optimizer.micro_batch_size,
+    }
+    return "".join(
+        f"{key} is fixed at {size}, and null would size it to fit. "
+        for key, size in sizes.items()
+        if size
     )

@@ -8,7 +8,7 @@ import pytest
 
 from lever_grpo.runs.comparison import figures
 from tests.support.commands import command, refusal
-from tests.support.planted_runs import write_arm
+from tests.support.planted_runs import EXAMPLES, write_arm
 from tests.support.sweeps import table
 
 pytestmark = pytest.mark.slow
@@ -32,7 +32,7 @@ def sweep(tmp_path_factory):
     write_arm(folder, "fast", [60, 60, 60], halfway=1.0)
     write_arm(folder, "noisy", [57, 61, 65])
     write_arm(folder, "worse", [50, 50, 50.5])
-    write_arm(folder, "x_collapsed", [60, 40, 60], collapsed=[1])
+    write_arm(folder, "x_collapsed", [60, 40, 60], warnings={1: ["collapse"]})
     write_arm(folder, "y_survivors", [70, None, 70, 70])
     write_arm(folder, "z_stopped", [None, None, None])
     return folder, compare(folder)
@@ -98,6 +98,23 @@ def test_a_lack_of_room_is_named(tmp_path, score, named):
         write_arm(tmp_path, arm, [score] * 2)
     compare(tmp_path)
     assert named in (tmp_path / "comparison.md").read_text()
+
+
+def test_a_winner_that_was_warned_of_divergence_is_named_in_the_papers_table(tmp_path):
+    write_arm(tmp_path, "base", [60, 60, 60])
+    write_arm(tmp_path, "bold", [70, 70, 70], warnings={2: ["diverged"]})
+    assert compare(tmp_path)["bold"]["reading"] == "better"
+    assert "warned of divergence in bold," in (tmp_path / "comparison.tex").read_text()
+
+
+@pytest.mark.parametrize(("cap", "is_advised"), [(EXAMPLES, True), (EXAMPLES + 1, False)])
+def test_advice_names_only_what_would_help(tmp_path, cap, is_advised):
+    write_arm(tmp_path, "base", [60] * 3, f"data.max_test={cap}")
+    write_arm(tmp_path, "near", [61] * 3, f"data.max_test={cap}")
+    assert re.fullmatch(r"[\d,]+ more examples", compare(tmp_path)["near"]["needs"])
+    page = (tmp_path / "comparison.md").read_text()
+    assert ("data.max_test=null" in page) == is_advised
+    assert "sweep.max_seeds" not in page
 
 
 def test_the_margin_and_the_baseline_can_be_chosen_afterwards(tmp_path):

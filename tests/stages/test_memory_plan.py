@@ -144,6 +144,9 @@ def test_the_doctor_says_whether_a_card_fits_and_needs_no_weights(chat_task, tmp
     message = refusal("doctor", *line, "execution.memory_gb=10")
     assert "does not fit 10 GB" in message
     assert "model.quantization=nf4" in message
+    assert "is fixed at" not in message
+    fixed = refusal("doctor", *line, "execution.memory_gb=10", "optimizer.micro_batch_size=8")
+    assert "optimizer.micro_batch_size is fixed at 8" in fixed
     command("doctor", *line, "execution.memory_gb=10", "model.quantization=nf4")
 
 

@@ -12,11 +12,12 @@ _composed = cache(composed)
 
 
 def write_arm(
-    sweep, arm, accuracies, *overrides, halfway=0.5, collapsed=(), val_bonus=0, folder_name=None
+    sweep, arm, accuracies, *overrides, halfway=0.5, warnings=None, val_bonus=0, folder_name=None
 ):
     """Write a run for each accuracy, in points, or a stopped one for None.
 
-    `halfway` is the share of its gain that a run has at the middle of its 20 steps.
+    `halfway` is the share of its gain that a run has at the middle of its 20 steps. `warnings`
+    maps seeds to their findings' codes.
     """
     base = _composed(*overrides)
     for seed, accuracy in enumerate(accuracies):
@@ -34,7 +35,7 @@ def write_arm(
             {"step": step, "accuracy": (START + share * gain) / 100}
             for step, share in ((0, 0), (10, halfway), (20, 1))
         ]
-        codes = ["diverged"] if accuracy is None else ["collapse"] * (seed in collapsed)
+        codes = ["diverged"] if accuracy is None else (warnings or {}).get(seed, [])
         write_jsonl(folder.metrics, [_step(step, seed, gain) for step in range(1, 21)])
         folder.write_summary(
             {

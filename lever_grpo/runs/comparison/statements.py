@@ -57,21 +57,17 @@ def warnings(comparison: Comparison) -> list[str]:
         for path, reason in comparison.excluded.items()
         if path not in stopped
     ]
-    return [*sentences, *_lack_of_room(comparison), *_biases(comparison)]
+    return [*sentences, *_divergence(comparison), *_lack_of_room(comparison), *_biases(comparison)]
 
 
 def advice(comparison: Comparison) -> list[str]:
     """Return a sentence for each unresolved arm, on what it lacks."""
     unresolved = [row for row in comparison.rows if row.answer == "unresolved"]
     sentences = [f"{row.arm.name} is unresolved: {_limit(row)}." for row in unresolved]
-    if unresolved and not comparison.design.max_seeds:
+    if not comparison.design.max_seeds and any("seed" in needs(row) for row in unresolved):
         sentences.append("With sweep.max_seeds=12, a sweep adds seeds to its unresolved arms.")
     if any("examples" in needs(row) for row in unresolved):
-        uses_val = " checkpoint.metric=last lets the validation rows count too,"
-        sentences.append(
-            f"data.max_test=null takes every test row,{uses_val * comparison.scores.val_has_chosen}"
-            " and eval.samples=8 scores each with less noise."
-        )
+        sentences.append(_how_to_get_examples(comparison))
     return sentences
 
 
@@ -111,6 +107,18 @@ def method(comparison: Comparison) -> list[str]:
     return sentences
 
 
+def _how_to_get_examples(comparison: Comparison) -> str:
+    """List those ways to more held-out evidence that the runs have not used."""
+    scores, config = comparison.scores, comparison.runs[0].config
+    cap, test_rows = config["data"]["max_test"], sum(x == "test" for x, _ in scores.examples)
+    ways = {
+        "data.max_test=null takes every test row.": cap is not None and test_rows >= cap,
+        "checkpoint.metric=last lets the validation rows count too.": scores.val_has_chosen,
+        "eval.samples=8 scores each row with less noise.": "@" not in scores.metric,
+    }
+    return " ".join(filter(ways.get, ways)) or "Give data.test more rows."
+
+
 def _limit(row: ArmResult) -> str:
     if row.has_stops:
         whose = "its" if row.arm.stopped else "the baseline's"
@@ -130,6 +138,19 @@ def _troubles(arm: Arm) -> str:
         listed = f"every seed {kinds.pop()}"
     counted = " The mean includes those that finished." * any(x in arm.runs for x in arm.troubles)
     return f"In {arm.name}, {listed}.{counted}"
+
+
+def _divergence(comparison: Comparison) -> Iterator[str]:
+    """Yield a sentence if runs were warned of divergence, and finished all the same."""
+    if names := [
+        arm.name
+        for arm in comparison.arms
+        if any("diverged" in run.finding_codes for run in arm.runs.values())
+    ]:
+        yield (
+            f"The doctor warned of divergence in {' and '.join(names)}, as their reports explain. "
+            "Their scores count, but a longer run may not hold them."
+        )
 
 
 def _lack_of_room(comparison: Comparison) -> Iterator[str]:
