@@ -2,10 +2,12 @@ PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: run test test-quick test-vllm gpu-check
+.PHONY: run install test test-quick test-vllm gpu-check
 
 run: .venv/.installed
 	$(BIN)/python -m lever_grpo.train advantage=zscore grpo.lr=5e-5
+
+install: .venv/.installed
 
 test: .venv/.installed-dev
 	$(BIN)/ruff check .
