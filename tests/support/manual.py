@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 _FENCED_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
 _COMMAND = re.compile(r"(python|pip|pytest|make|lever-grpo) ")
-_SETTING = re.compile(r"\+?[a-z][\w./]*=")
+_SETTING = re.compile(r"\+?[a-z][\w./]*=(?!=)")  # and not a pinned version
 _PATH = re.compile(r"[\w./-]+(/|\.py|\.yaml|\.md|\.ipynb)")
 _NAME = re.compile(r"[A-Za-z_]\w*(\.[\w*]+)*")
 # A table whose second column is headed "here" has another project's names in its first.
