@@ -114,6 +114,7 @@ def test_advice_names_only_what_would_help(tmp_path, cap, is_advised):
     assert re.fullmatch(r"[\d,]+ more examples", compare(tmp_path)["near"]["needs"])
     page = (tmp_path / "comparison.md").read_text()
     assert ("data.max_test=null" in page) == is_advised
+    assert ("Give data.test more rows" in page) != is_advised
     assert "sweep.max_seeds" not in page
 
 

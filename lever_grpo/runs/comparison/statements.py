@@ -111,12 +111,14 @@ def _how_to_get_examples(comparison: Comparison) -> str:
     """List those ways to more held-out evidence that the runs have not used."""
     scores, config = comparison.scores, comparison.runs[0].config
     cap, test_rows = config["data"]["max_test"], sum(x == "test" for x, _ in scores.examples)
+    is_capped = cap is not None and test_rows >= cap
     ways = {
-        "data.max_test=null takes every test row.": cap is not None and test_rows >= cap,
+        "data.max_test=null takes every test row.": is_capped,
+        "Give data.test more rows.": not is_capped,
         "checkpoint.metric=last lets the validation rows count too.": scores.val_has_chosen,
         "eval.samples=8 scores each row with less noise.": "@" not in scores.metric,
     }
-    return " ".join(filter(ways.get, ways)) or "Give data.test more rows."
+    return " ".join(filter(ways.get, ways))
 
 
 def _limit(row: ArmResult) -> str:
