@@ -23,7 +23,8 @@ from lever_grpo.policies.protocol import GroupedRollouts, Policy
 from lever_grpo.runtime import console
 from lever_grpo.tasks.chat.episode_text import episode_text
 from lever_grpo.tasks.chat.examples import PromptExample, build_examples
-from lever_grpo.tasks.chat.reward_batch import RewardBatchBuilder, completion_text
+from lever_grpo.tasks.chat.reward_batch import completion_text
+from lever_grpo.tasks.chat.reward_batch_builder import RewardBatchBuilder
 from lever_grpo.tasks.chat.rewards import Rewards, strip_thinking
 from lever_grpo.tasks.chat.spec import Baseline, TaskSpec
 from lever_grpo.tasks.chat.targets import median_length, target_groups
