@@ -3,7 +3,6 @@
 Commands that the tests run in a subprocess go without this.
 """
 
-import copy
 from functools import cache
 
 import yaml
@@ -21,7 +20,7 @@ def cache_hydra_inputs():
     def load_parsed(file):
         if not hasattr(file, "read"):
             return load(file)
-        return OmegaConf.create(copy.deepcopy(_parse(file.read())) or {})
+        return OmegaConf.create(_parse(file.read()) or {})
 
     def mode_if_it_may_be_set(hydra, config_name, overrides):
         may_be_set = any("sweep" in text or "hydra.mode" in text for text in overrides)

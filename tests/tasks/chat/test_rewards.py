@@ -114,10 +114,13 @@ async def hangs_async(extra):
     [
         (lambda extra: [1 / (2 - x) for x in extra], r"raised ZeroDivisionError.* at .*\.py:\d+"),
         (lambda extra: [x for x in extra if x == 1], "returned 0 values for 2 completions"),
-        (lambda extra: [x if x == 1 else "0.5" for x in extra], "returned .*: '0.5' is neither"),
+        (
+            lambda extra: [x if x == 1 else "0.5" for x in extra],
+            "returned a reward that can't be used: '0.5' is neither",
+        ),
         (
             lambda extra: [x if x == 1 else math.inf for x in extra],
-            "returned .*: inf is neither",
+            "returned a reward that can't be used: inf is neither",
         ),
         (lambda extra: 1.0 if 2 in extra else extra, "returned a float, not a list"),
         (hangs, "took longer than reward.timeout=0.5 seconds"),
