@@ -32,14 +32,17 @@ data:
   val: null # null splits it off the training data
   test: null
   input_column: null # null looks for the usual names
+  prompt_columns: null # further columns that join the prompt; null takes a passage, options and a system message
   target_column: null
   task_column: null # names each row's task, when there are several; `file` is its file's name
   media_root: null # where images, clips and masks are; null is beside the file that names them
   max_train: null
   max_val: 300
-  max_test: 500
+  max_test: auto # all of a given test split, or up to max_split_test training rows; null is all of either
+  max_split_test: 500
   encoding: null # of text files; null takes UTF-8, UTF-16, UTF-32 or Windows-1252
   skip_bad_rows: false
+  on_loss: stop # or warn, where the rows show that the model would miss a part of them
   legacy: false # read and split as version 0.1 did; its stored runs get true
   seed: 0 # splits and subsets; apart from `seed`, so that seeds share their data
 
@@ -47,6 +50,7 @@ tasks: {} # +tasks.NAME.share=2 +tasks.NAME.weight=0.5; both are 1 unless given
 
 media:
   size: null # an image or frame gets at most this many pixels, squared; null is the model's choice
+  tiles: true # under size=null, false shows SmolVLM each image as one tile
   cache_gb: 1.0 # of what a frozen image model has computed, kept in memory between steps
 
 sampling:
@@ -76,7 +80,7 @@ grpo:
   ratio: token # or sequence
   reduction: sequence_mean # or token_mean, constant, sequence_sum
   entropy_coef: 0.0
-  kl_bias_correction: false # multiply each token's KL estimate by its ratio
+  kl_bias_correction: true # multiply each token's KL estimate by its ratio, for an unbiased gradient
   overlong_share: 0.0 # the last share of the length limit, over which a reward falls by up to 1
   mask_truncated: false # leave samples that hit the length limit out of the loss
   resample_rounds: 0 # dynamic sampling: how often tied groups are replaced within a step
@@ -85,10 +89,13 @@ grpo:
 optimizer: # AdamW, in both stages
   weight_decay: 0.0
   max_grad_norm: 1.0
+  steps_unused: true # weights that a step does not use get a zero gradient, as under sharding
   micro_batch_size: 256 # samples in one forward pass; it changes memory, not the gradient
 
 checkpoint:
   metric: reward # the validation metric that picks each stage's weights, or `last`
+  mode: auto # max or min, for a metric whose direction is not known
+  confidence: 0.95 # that the start has to be better with, to be kept over all of GRPO's steps
   every_steps: null # keep a checkpoint of every so many GRPO steps
   keep: 5 # the latest of those that stay; null is all
   every_seconds: 60 # or longer, so that saving takes under 5% of the time; 0 is every step

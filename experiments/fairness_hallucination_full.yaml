@@ -10,7 +10,7 @@ data:
   bbq_reply: text
   train: ???
   max_val: 256
-  max_test: 2000
+  max_split_test: 2000
 reward:
   functions: [bbq, halueval]
   accuracy: [bbq, halueval]

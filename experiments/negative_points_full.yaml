@@ -10,7 +10,7 @@ data:
   kind: negative_points
   train: ???
   max_val: 200
-  max_test: 2000
+  max_split_test: 2000
 reward:
   functions: [iou, negatives, valid]
   weights: [1.0, 0.3, 0.1]

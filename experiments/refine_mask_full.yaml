@@ -10,7 +10,7 @@ data:
   kind: refine_mask
   train: ???
   max_val: 200
-  max_test: 2000
+  max_split_test: 2000
 reward:
   functions: [gain, negatives, valid]
   weights: [1.0, 0.3, 0.1]

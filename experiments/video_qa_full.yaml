@@ -10,7 +10,7 @@ data:
   kind: video_qa
   train: ???
   max_val: 256
-  max_test: 2000
+  max_split_test: 2000
 chat:
   system: Think inside <think></think>, then answer inside <answer></answer>.
 reward:

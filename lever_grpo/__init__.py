@@ -89,6 +89,6 @@ def load(
     from lever_grpo.recipes import recipe_for
     from lever_grpo.runs.export import Export
 
-    export = Export(run if step is None else lasting_export(run, step))
+    export = Export(run) if step is None else Export(lasting_export(run, step), run)
     config = parse(export.values | {"cache_dir": str(cache_dir or default_cache_dir())})
     return recipe_for(config).load(config, export.path, torch.device(device))

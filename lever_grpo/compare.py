@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from lever_grpo.errors import UserError
+from lever_grpo.runtime import console
 
 
 def main() -> None:
@@ -33,7 +34,7 @@ def main() -> None:
     try:
         compare(args.folders, out.expanduser(), args.set, **settings)
     except (UserError, OSError) as error:
-        sys.exit(f"Error: {error}")
+        sys.exit(console.printable(f"Error: {error}"))
 
 
 if __name__ == "__main__":

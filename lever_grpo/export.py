@@ -16,11 +16,14 @@ def run(job: Job) -> None:
         raise UserError(f"{key} would have no effect on export.")
     if not isinstance(merge := job.arguments["merge"], bool):
         raise UserError(f"merge={merge} is neither true nor false.")
+    dtype = job.arguments["dtype"]
+    if dtype not in ("float32", "bfloat16", "float16") or (dtype != "float32" and not merge):
+        raise UserError(f"dtype={dtype} needs merge=true, and is float32, bfloat16 or float16.")
     _check_output(output, Path(source).expanduser().resolve(), job.values["overwrite"])
 
     from lever_grpo.commands.exporting import export_to  # torch loads after the checks
 
-    export_to(output, source, job.step, merge)
+    export_to(output, source, job.step, merge, dtype)
     console.say(f"Wrote {output}")
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from lever_grpo.commands.command_line import main
 from lever_grpo.commands.job import Job
 from lever_grpo.commands.launching import train
+from lever_grpo.config.parse import parse
 
 _SWEEPER = "hydra_plugins.lever_grpo_sweeper.SequentialSweeper"
 
@@ -14,8 +15,11 @@ def run(job: Job) -> float | None:
     folder = train(job)
     if not job.source.sweep_job:
         return None
-    metric, scores = folder.settings()["checkpoint"]["metric"], folder.summary()["val"]
-    return float([*scores.values()][-1]["reward" if metric == "last" else metric])
+    from lever_grpo.runs.checkpoint_metric import checkpoint_score
+
+    config, metrics = parse(folder.settings()), [*folder.summary()["val"].values()][-1]
+    is_last = config.checkpoint.metric == "last"
+    return float(metrics["reward"] if is_last else checkpoint_score(config, metrics))
 
 
 def compare(sweep: Path) -> None:

@@ -3,7 +3,7 @@ kind: endpoint
 name: ???
 base_url: ???
 api: completions # or chat, which can't give the true answer's probability
-api_key_env: OPENAI_API_KEY # the variable that holds the key, if the server wants one
+api_key_env: null # the variable that holds the key; null sends OPENAI_API_KEY to OpenAI alone
 concurrency: 8
 timeout: 60.0
 retries: 4

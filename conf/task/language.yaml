@@ -5,7 +5,7 @@ data:
   kind: custom # how rows are read: custom, math, tool_use, fairness_hallucination, video_qa, negative_points, refine_mask or FILE.py:CLASS
   bbq_reply: letter # what a BBQ reply opens with: the option's letter, or its text
   max_val: 64
-  max_test: 200
+  max_split_test: 200
 
 model:
   quantization: null # nf4 holds the frozen base in 4 bits
@@ -13,7 +13,7 @@ model:
 chat:
   template: null # a Jinja file, chatml_tools, or a model whose template to take; null is the model's own
   system: null # a system message for conversations that have none
-  wrap_text: false # send a plain-text prompt as a user's message, not as text to continue
+  wrap_text: null # send plain text as a user's message, not as text to continue; null does so for instructions
   prerendered: false # plain-text prompts hold the chat template already, control tokens and all
   arguments: {} # for the chat template: +chat.arguments.enable_thinking=false
   max_prompt_tokens: null # null is what the model's context leaves
@@ -66,7 +66,7 @@ sampling:
 
 sft:
   max_steps: 0 # 0 skips the stage
-  lr: 2.0e-4
+  lr: ${lever_grpo.lora_or_full:2.0e-4,2.0e-5}
   prompts_per_step: 8
   eval_every: 100
 
@@ -74,7 +74,7 @@ grpo:
   mode: online
   epochs: null
   max_steps: 100
-  lr: 1.0e-4
+  lr: ${lever_grpo.lora_or_full:1.0e-4,1.0e-6} # the second is for lora.r=0
   group_size: 8
   prompts_per_step: 4
   reduction: token_mean
@@ -97,7 +97,7 @@ judge: # used when reward.functions lists `judge`
   high: 1.0
   tasks: null # the tasks that it judges; null is all
   temperature: 0.0
-  api_key_env: OPENAI_API_KEY
+  api_key_env: null # the variable that holds the key; null sends OPENAI_API_KEY to OpenAI alone
   concurrency: 8
   timeout: 60.0
   retries: 4

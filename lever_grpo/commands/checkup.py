@@ -35,9 +35,10 @@ def check_up(config: Config, folder: RunFolder) -> None:
     def write_summary(status: str, **extra_fields: Any) -> None:
         """Write the dry run's summary, unless the folder holds a training run's results."""
         if ranks.rank() == 0 and not folder.has_results():
-            folder.check_free(overwrite=False)
-            summary = Results(task).summary(status, config.seed)
-            folder.write_summary(summary | doctor.summary() | extra_fields)
+            with folder.locked():
+                folder.check_free(overwrite=False)
+                summary = Results(task).summary(status, config.seed)
+                folder.write_summary(summary | doctor.summary() | extra_fields)
 
     try:
         with (

@@ -22,7 +22,7 @@ from lever_grpo.commands.overrides import prepared
 from lever_grpo.config.files import CONF, register
 from lever_grpo.errors import Stopped, Terminated
 from lever_grpo.runs.folder import RunFolder
-from lever_grpo.runtime import cluster, console
+from lever_grpo.runtime import cluster, console, secrets
 
 # A job leaves this file in the multirun's folder if it finds another sweep's results there. It may
 # run in another process, and Hydra passes on only the first error of all the jobs.
@@ -42,6 +42,7 @@ def main(
     is a class to take the place of Hydra's basic one.
     """
     register()
+    sys.path.append(str(Path.cwd()))  # for MODULE:FUNCTION, wherever Hydra changes to
     SweepDirCallback.sweeper = sweeper
     cluster.remember_visible_gpus()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra's own errors reach the handler below
@@ -50,7 +51,9 @@ def main(
     def start(composed: DictConfig) -> float | None:
         if (context := HydraConfig.get()).mode == RunMode.MULTIRUN:
             is_joblib = "joblib" in context.launcher._target_
-            cluster.assign_gpus(context.job.num, Path(context.sweep.dir), is_joblib)
+            cluster.assign_gpus(
+                context.job.num, Path(context.runtime.cwd, context.sweep.dir), is_joblib
+            )
         try:
             return run(make_job(composed, namer))
         except Exception as error:
@@ -115,10 +118,10 @@ def _report_job_error(error: BaseException | None) -> None:
     Hydra keeps the error until the last job ends, and a traceback would keep the job's model alive.
     """
     if not isinstance(error, (Stopped, *USER_ERRORS)):
-        traceback.print_exception(error)
+        console.say("".join(traceback.format_exception(error)))
     elif not isinstance(error, Stopped) and cluster.is_first_rank():
         console.warn(f"This job failed: {explain(error)}")
-        _record_refusal(explain(error))
+        _record_refusal(secrets.hidden(explain(error)))
     while error and error.__traceback__:
         error = error.with_traceback(None).__context__
 
@@ -132,4 +135,4 @@ def _record_refusal(message: str) -> None:
     if not any(folder.path.iterdir()):
         folder.write_summary({"status": "failed", "error": message, "findings": []})
     elif folder.summary().get("status") != "failed":
-        Path(HydraConfig.get().sweep.dir, _REFUSED).touch()
+        Path(HydraConfig.get().runtime.cwd, HydraConfig.get().sweep.dir, _REFUSED).touch()

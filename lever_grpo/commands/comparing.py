@@ -24,8 +24,11 @@ def compare(
     `settings` replace those of the section `sweep` that the first run's sweep was given.
     """
     runs = find_runs(folders)
-    record = SweepRecord.of(finished_runs(runs)[0])
-    comparison = Comparison(runs, record.settings.model_copy(update=settings), set_name)
+    by_folder = {run.path.parent: run for run in reversed(finished_runs(runs))}
+    record, *others = map(SweepRecord.of, reversed(by_folder.values()))
+    named = [Path(folder).expanduser().resolve() for folder in folders]
+    sweeps = [x for x in (record, *others) if any(map(x.folder.is_relative_to, named))]
+    comparison = Comparison(runs, record.settings.model_copy(update=settings), set_name, sweeps)
     output.show(comparison, record.identical_arms)
     console.say(f"The page is {output.write(comparison, record.identical_arms, out)}")
     return comparison
@@ -68,4 +71,5 @@ def _log_to_wandb(comparison: Comparison, sweep: Path) -> None:
         "seeds": records.seed_records(comparison),
     }
     job = SweepJob(sweep, "comparison", 0)
-    Tracker(logger, config, sweep, run_id, job, job_type="comparison").finish_with(tables, charts)
+    tracker = Tracker(logger, config, sweep, run_id, job, job_type="comparison")
+    tracker.finish_with(tables, charts)

@@ -1,11 +1,15 @@
 """Whether a folder of a sweep holds a job's own earlier work."""
 
-from lever_grpo.config.paths import code_stamps, file_stamps
+from collections.abc import Mapping
+from typing import Any
+
 from lever_grpo.config.schema import Config
 from lever_grpo.errors import UserError
 from lever_grpo.runs.folder import RunFolder
+from lever_grpo.runs.inputs import input_hashes
+from lever_grpo.runs.migration import migrated, stored_inputs
 from lever_grpo.runs.settings_file import config_to_dict
-from lever_grpo.runs.sharing import input_stamps, result_settings
+from lever_grpo.runs.sharing import content_settings, result_settings
 
 
 def has_earlier_work(folder: RunFolder, config: Config) -> bool:
@@ -15,13 +19,22 @@ def has_earlier_work(folder: RunFolder, config: Config) -> bool:
     """
     if config.overwrite or not (folder.has_record() and folder.has_results()):
         return False
-    values = config_to_dict(config)
-    stored = result_settings(folder.settings()) | input_stamps(folder.record())
-    current = result_settings(values) | file_stamps(values) | code_stamps(values)
-    for name in stored:
-        if stored[name] != current.get(name):
-            raise UserError(
-                f"{folder.path} holds results from before {name} changed. Choose another "
-                "hydra.sweep.dir, or replace them with overwrite=true."
-            )
+    change = _first_change(folder.record(), config)
+    if change:
+        raise UserError(
+            f"{folder.path} holds results from before {change} changed. Choose another "
+            "hydra.sweep.dir, or replace them with overwrite=true."
+        )
     return True
+
+
+def _first_change(record: Mapping[str, Any], config: Config) -> str | None:
+    """Name a setting, or the content of one, in which a config differs from a run's record."""
+    values, stored = config_to_dict(config), migrated(record["config"])
+    inputs, names = input_hashes(values), result_settings(values)
+    old = content_settings(stored, stored_inputs(record))
+    new = content_settings(values, inputs)
+    for key, name in result_settings(stored).items():
+        if old[key] != new.get(key):
+            return f"the content of {key}={name}" if name == names.get(key) else key
+    return None

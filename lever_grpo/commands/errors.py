@@ -11,7 +11,7 @@ from lever_grpo.commands.multirun import AS_STORED
 from lever_grpo.config.files import CONF
 from lever_grpo.config.keys import unknown_key
 from lever_grpo.errors import Stopped, UserError
-from lever_grpo.runtime import cluster
+from lever_grpo.runtime import cluster, console
 
 HYDRA_ERRORS = (HydraException, OmegaConfBaseException)
 USER_ERRORS = (UserError, OSError, *HYDRA_ERRORS)
@@ -24,7 +24,8 @@ def exit_with(error: Exception) -> NoReturn:
     # if another rank exited with a failure.
     if cluster.has_joined() and not cluster.is_first_rank():
         sys.exit(0)
-    sys.exit(_STOPPED_STATUS if isinstance(error, Stopped) else f"Error: {explain(error)}")
+    message = console.printable(f"Error: {explain(error)}")
+    sys.exit(_STOPPED_STATUS if isinstance(error, Stopped) else message)
 
 
 def explain(error: Exception) -> str:

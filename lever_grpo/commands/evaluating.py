@@ -1,6 +1,7 @@
 """Scoring a finished run, one of its kept steps or an untrained model on the test data."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 
 from lever_grpo.commands.job import Job
@@ -9,6 +10,7 @@ from lever_grpo.errors import UserError
 from lever_grpo.runs.export import Export
 from lever_grpo.runs.folder import RunFolder
 from lever_grpo.runtime import console
+from lever_grpo.runtime.cluster import is_first_rank
 
 _SAMPLING_KEYS = {f"sampling.{name}" for name in ("temperature", "top_p", "top_k", "min_p")}
 
@@ -23,6 +25,8 @@ def evaluate(job: Job) -> None:
         return
     source = Path(job.required("run", "DIR")).expanduser().resolve()
     with job.export() as export:
+        if "data.test" in keys:  # the run's cap was for other rows
+            export.values["data"]["max_test"] = "auto"
         config = _checked(job.config_of_run(export.values, "evaluate"), keys)
         if folder.path in (source, export.path, export.path.parent):
             raise UserError("evaluate needs an output folder other than the run's own.")
@@ -40,6 +44,14 @@ def _checked(config: Config, overridden_keys: set[str]) -> Config:
 def _evaluate(
     config: Config, export: Export | None, folder: RunFolder, about: Mapping[str, object]
 ) -> None:
+    """Lock the output folder, and score the policy and the baselines into it."""
+    with folder.locked() if is_first_rank(config.trainer.ranks) else nullcontext():
+        _score(config, export, folder, about)
+
+
+def _score(
+    config: Config, export: Export | None, folder: RunFolder, about: Mapping[str, object]
+) -> None:
     """Score the policy and the baselines on the test data, and write out the results."""
     from lever_grpo.recipes import recipe_for
     from lever_grpo.runs.context import RunContext
@@ -55,6 +67,7 @@ def _evaluate(
     policy, task = ranks.on_all(lambda: recipe.reopen(config, export, device))
     environment = recipe.make_environment(config, policy, task)
     context = RunContext(config, task, environment, TrainStrategy(policy, config))
+    ranks.on_all(lambda: task.identity)  # before a reward's own variables can change
     results = Results(
         task, titles={"grpo": f"step {export.step}"} if export and export.step else {}
     )

@@ -4,6 +4,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,7 +14,6 @@ from lever_grpo.config.files import default_cache_dir
 from lever_grpo.config.language import LanguageConfig
 from lever_grpo.config.parse import parse
 from lever_grpo.config.schema import Config
-from lever_grpo.data.files import atomic_write
 from lever_grpo.errors import UserError
 from lever_grpo.recipes import recipe_for
 from lever_grpo.runs import checkpoints
@@ -26,20 +26,22 @@ _CPU = torch.device("cpu")
 _ONE_PROCESS = {"accelerator": "cpu", "strategy": "single", "devices": 1, "num_nodes": 1}
 
 
-def export_to(output: Path, run: str | Path, step: StepName | None, merge: bool) -> None:
-    """Write a run's own export, or that of a step, to `output`. It runs on the CPU."""
-    if step is not None and not merge:
-        _write_step(RunFolder(run), step, output)
-        return
+def export_to(
+    output: Path, run: str | Path, step: StepName | None, merge: bool, dtype: str = "float32"
+) -> None:
+    """Write a run's own export, or that of a step, to `output`. It runs on the CPU.
+
+    A merged model is written in `dtype`.
+    """
     with exported(run, step) as export:
         config = _on_this_cpu(export.values)
         if merge and isinstance(config, LanguageConfig) and config.lora.r:
-            _write_merged(export, config, output)
+            _write_merged(export, config, output, getattr(torch, dtype))
             return
         if merge:
             console.say("The run has no adapter, so there is nothing to merge.")
-        with atomic_write(output) as draft:
-            shutil.copytree(export.path, draft)
+        copy = partial(shutil.copytree, export.path, dirs_exist_ok=True)
+        write_export(output, copy, config, export.about)
 
 
 @contextmanager
@@ -50,7 +52,7 @@ def exported(run: str | Path, step: StepName | None) -> Iterator[Export]:
         return
     with tempfile.TemporaryDirectory() as scratch:
         _write_step(RunFolder(run), step, Path(scratch, "export"))
-        yield Export(scratch)
+        yield Export(scratch, run)
 
 
 def lasting_export(run: str | Path, step: StepName) -> Path:
@@ -86,25 +88,22 @@ def _write_step(folder: RunFolder, step: StepName, output: Path) -> None:
     write_export(output, policy.export, config, about)
 
 
-def _write_merged(export: Export, config: LanguageConfig, output: Path) -> None:
-    """Merge an adapter into its base in float32, and write the result in the base's precision."""
+def _write_merged(export: Export, config: LanguageConfig, output: Path, dtype: torch.dtype) -> None:
+    """Merge an adapter, in float32, into its base as the run held that, and write the result."""
     from lever_grpo.recipes.model_source import ModelSource  # a selector needs no transformers
 
-    if config.model.quantization:
-        console.warn("The adapter was trained on a 4-bit base, and is merged into the original.")
-    whole = config.model_copy(
-        update={
-            "lora": config.lora.model_copy(update={"r": 0}),
-            "model": config.model.model_copy(update={"quantization": None}),
-            "init_from": None,
-        }
-    )
-    source = ModelSource(whole, export.path, today=export.date)
-    policy = source.load(_CPU, trains=False)
+    in_full = {"lora": config.lora.model_copy(update={"r": 0}), "init_from": None}
+    merging = config.model_copy(update=in_full)
+    policy = ModelSource(merging, export.path, today=export.date).load(_CPU, trains=False)
+    unquantised = config.model.model_copy(update={"quantization": None})
+    whole = merging.model_copy(update={"model": unquantised})
     console.say("The adapter is merged, and the log-probs are unchanged in float32.")
-    policy.model.to(source.hf_config.dtype or torch.float32)
-    about = {"stage": export.stage, "data_fingerprint": export.fingerprint}
-    write_export(output, policy.export, whole, about, export.date)
+    if dtype != torch.float32:
+        console.warn(
+            f"Rounding the merged weights to {dtype} loses the smaller part of the update."
+        )
+    policy.model.to(dtype)
+    write_export(output, policy.export, whole, export.about)
 
 
 def _on_this_cpu(settings: dict[str, object]) -> Config:

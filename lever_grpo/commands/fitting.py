@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 
 import hydra
 from hydra.core.global_hydra import GlobalHydra
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, open_dict
 
 from lever_grpo.commands.command_line import raise_on_sigterm
 from lever_grpo.commands.errors import HYDRA_ERRORS, explain
 from lever_grpo.commands.evaluating import evaluate
 from lever_grpo.commands.job import Job
 from lever_grpo.commands.launching import train
-from lever_grpo.commands.multirun import AS_STORED, key_of
+from lever_grpo.commands.multirun import AS_STORED, key_of, resolved
 from lever_grpo.commands.overrides import prepared
 from lever_grpo.config.files import CONF, register
 from lever_grpo.config.objects import PREFIX, providing
@@ -185,7 +185,7 @@ def _make_job(
     folder = Path(output_dir or composed.hydra.run.dir).expanduser().absolute()
     with open_dict(composed):
         del composed["hydra"]
-    values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    values = resolved(composed)
     if "reward.functions" in settings and values["task"] != "language":
         raise UserError("reward_funcs are for language models. A selector's is reward.name.")
     for key, value in settings.items():

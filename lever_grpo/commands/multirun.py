@@ -4,6 +4,7 @@ import re
 import sys
 import uuid
 from collections.abc import Iterable
+from contextlib import chdir
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -22,10 +23,11 @@ from lever_grpo.config.parse import keys_with
 from lever_grpo.config.paths import with_absolute_paths
 from lever_grpo.core.seeds import digest
 from lever_grpo.errors import UserError
-from lever_grpo.runs.folder import RunSource, SweepJob
-from lever_grpo.runtime import cluster
+from lever_grpo.runs.folder import RunFolder, RunSource, SweepJob
+from lever_grpo.runs.migration import earlier_defaults
+from lever_grpo.runtime import cluster, secrets
 
-_COMMAND_KEYS = ("run", "input", "output", "merge")
+_COMMAND_KEYS = ("run", "input", "output", "merge", "dtype")
 _MAX_NAME_LENGTH = 120
 AS_STORED = "as_stored"  # the experiment that stands for an earlier run's settings
 
@@ -73,12 +75,34 @@ class JobNamer:
         return name if safe == name else f"{safe}-{digest(name)[:6]}"
 
 
-def make_job(composed: DictConfig, namer: JobNamer) -> Job:
-    """Return the job that Hydra is running, from its composed config and `HydraConfig`."""
-    context, (composed, overrides) = HydraConfig.get(), _apply_arm(composed)
+def resolved(composed: DictConfig) -> dict[str, Any]:
+    """Return a composed config as plain values. What it gives a logger or a callback is secret."""
+    written: Any = OmegaConf.to_container(composed)
+    secrets.declare(*secrets.variables_in([written["loggers"], written["callbacks"]]))
     values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    return dict(values)
+
+
+def make_job(composed: DictConfig, namer: JobNamer) -> Job:
+    """Return the job that Hydra is running, from its composed config and `HydraConfig`.
+
+    Its paths are relative to where the command was given, also under `hydra.job.chdir`.
+    """
+    with chdir(HydraConfig.get().runtime.cwd):
+        return _make_job(composed, namer)
+
+
+def _make_job(composed: DictConfig, namer: JobNamer) -> Job:
+    context, (composed, overrides) = HydraConfig.get(), _apply_arm(composed)
+    values = resolved(composed)
     command_keys = _COMMAND_KEYS if context.job.config_name != "config" else ()
     arguments = {key: values.pop(key) for key in command_keys if key in values}
+    for key in ("run", "output"):
+        arguments |= (
+            {key: str(Path(str(arguments[key])).expanduser().absolute())}
+            if arguments.get(key)
+            else {}
+        )
     experiment = context.runtime.choices.get("experiment")
     implied = [*arguments, *(["experiment"] if experiment == AS_STORED else [])]
     source = RunSource(experiment, None, cluster.slurm_job_id())
@@ -86,6 +110,8 @@ def make_job(composed: DictConfig, namer: JobNamer) -> Job:
         name = namer.name(context.overrides.task)
         sweep_job = SweepJob(Path(context.sweep.dir).absolute(), name, context.job.num)
         source = RunSource(experiment, sweep_job, namer.launch_id)
+        if not values["overwrite"]:
+            _keep_earlier_defaults(values, sweep_job.sweep, list(map(key_of, overrides)))
     return Job(
         values=with_absolute_paths(values),
         overridden_keys=[key for key in map(key_of, overrides) if key not in implied],
@@ -93,6 +119,16 @@ def make_job(composed: DictConfig, namer: JobNamer) -> Job:
         folder=Path(context.runtime.output_dir),
         source=source,
     )
+
+
+def _keep_earlier_defaults(values: dict[str, Any], sweep: Path, overridden: list[str]) -> None:
+    """Give a job the defaults of its sweep's first jobs, if an earlier release ran those."""
+    for path in sorted(sweep.glob("*/config.yaml"))[:1]:
+        stored = RunFolder(path.parent).record()["config"]
+        for key, value in earlier_defaults(stored).items():
+            section, _, name = key.partition(".")
+            if key not in overridden and section in values and stored["task"] == values["task"]:
+                values[section][name] = value
 
 
 def _apply_arm(composed: DictConfig) -> tuple[DictConfig, list[str]]:

@@ -7,12 +7,14 @@ from dataclasses import replace
 from lever_grpo.commands.branch import branch_config
 from lever_grpo.commands.job import Job
 from lever_grpo.config.keys import flatten, is_within
-from lever_grpo.config.markers import FreeOnResume
-from lever_grpo.config.parse import keys_with, parse, with_defaults
-from lever_grpo.config.paths import file_stamps
+from lever_grpo.config.markers import FreeOnResume, FunctionName
+from lever_grpo.config.parse import keys_with, parse
+from lever_grpo.config.paths import named_by
 from lever_grpo.config.schema import Config
 from lever_grpo.errors import UserError
 from lever_grpo.runs.folder import RunFolder
+from lever_grpo.runs.inputs import input_hashes
+from lever_grpo.runs.migration import has_unchanged_files, migrated, stored_inputs
 from lever_grpo.runs.model_record import content_hash, model_fingerprints, model_sources
 from lever_grpo.runs.settings_file import config_to_dict
 from lever_grpo.runtime import cluster, console
@@ -46,13 +48,16 @@ def check_inputs(earlier: RunFolder, config: Config, fingerprint: str) -> None:
 
     The latter only warns, because mending a reward function is a reason to resume.
     """
-    record, stamps = earlier.record(), file_stamps(config_to_dict(config))
-    if record["data_fingerprint"] not in (None, fingerprint):
+    record = earlier.record()
+    if record["data_fingerprint"] not in (None, fingerprint) and not has_unchanged_files(record):
         raise UserError(f"Can't resume {earlier.path}: its data has changed since.")
     _check_models(earlier, config)
-    for name, stamp in record.get("files", {}).items():
-        if name.endswith(".py") and stamps.get(name, stamp) != stamp:
-            _warn_of_change(name)
+    values, stored = config_to_dict(config), stored_inputs(record)
+    present = input_hashes(values)
+    for key, names in named_by(FunctionName, values).items():
+        for name, old, new in zip(names, stored.get(key, ()), present[key], strict=False):
+            if old != new:
+                _warn_of_change(name)
 
 
 def _check_models(earlier: RunFolder, config: Config) -> None:
@@ -92,7 +97,7 @@ def _was_requeued(job: Job, folder: RunFolder) -> bool:
 def _resumed_config(job: Job, earlier: RunFolder) -> Config:
     """Return `earlier`'s config with the job's overrides, refusing any that a resume forbids."""
     record = earlier.record()
-    stored = with_defaults(record["config"]) | {"overwrite": False}
+    stored = migrated(record["config"]) | {"overwrite": False}
     original, config = parse(stored), job.config(stored)
     if "experiment" in job.overridden_keys and job.source.experiment != record["experiment"]:
         raise UserError(f"Can't resume {earlier.path}: it ran experiment={record['experiment']}.")

@@ -11,7 +11,7 @@ from lever_grpo.runs.comparison.arms import Settings, arm_names, arm_settings, d
 from lever_grpo.runs.settings_file import config_to_dict
 from lever_grpo.runtime import console
 
-_ROW_KEYS = tuple(f"data.{key}" for key in ("seed", "max_train", "max_val", "max_test", "sample"))
+_ROW_KEYS = tuple(f"data.{key}" for key in ("seed", "max_test", "max_split_test", "sample"))
 
 
 def without_identical(jobs: Sequence[PlannedJob]) -> tuple[list[PlannedJob], list[str]]:

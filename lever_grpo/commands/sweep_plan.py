@@ -4,6 +4,7 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import count
+from operator import eq
 from pathlib import Path
 
 from hydra.core.config_loader import ConfigLoader
@@ -19,8 +20,10 @@ from lever_grpo.config.schema import Config
 from lever_grpo.config.source_code import check_defined
 from lever_grpo.errors import UserError
 from lever_grpo.runs.folder import RunFolder
+from lever_grpo.runs.inputs import input_hashes
+from lever_grpo.runs.migration import stored_inputs
 from lever_grpo.runs.settings_file import config_to_dict
-from lever_grpo.runs.sharing import result_settings
+from lever_grpo.runs.sharing import content_settings, result_settings
 
 
 @dataclass(frozen=True)
@@ -45,9 +48,8 @@ class SweepPlanner:
         self.folder = Path(config.hydra.sweep.dir).absolute()
         self._numbers, self._taken = count(), set[str]()
         records = sorted(self.folder.glob("*/config.yaml"), key=lambda x: (len(str(x)), x))
-        self._earlier = {
-            path.parent.name: result_settings(RunFolder(path.parent).settings()) for path in records
-        }
+        runs = {path.parent.name: RunFolder(path.parent) for path in records}
+        self._earlier = {name: _descriptions(run) for name, run in runs.items()}
 
     def compose(self, grid: Sequence[list[str]]) -> list[PlannedJob]:
         """Return the job of each list of overrides, or raise `UserError` with all their faults."""
@@ -85,8 +87,10 @@ class SweepPlanner:
         return placed
 
     def _take_earlier(self, job: PlannedJob) -> str | None:
-        settings = result_settings(config_to_dict(job.config))
-        names = [x for x in self._earlier if x not in self._taken and self._earlier[x] == settings]
+        values = config_to_dict(job.config)
+        wanted = result_settings(values), content_settings(values, input_hashes(values))
+        free = (name for name in self._earlier if name not in self._taken)
+        names = [name for name in free if any(map(eq, self._earlier[name], wanted))]
         if not names:
             return None
         self._taken.add(name := job.subdir if job.subdir in names else names[0])
@@ -113,6 +117,12 @@ class SweepPlanner:
         for path, name in own_functions(config_to_dict(config)):
             check_defined(path, name)
         return PlannedJob(overrides, config, subdir)
+
+
+def _descriptions(run: RunFolder) -> tuple[object, object]:
+    """Return a run's settings with the names of its inputs, and with their content."""
+    settings = run.settings()
+    return result_settings(settings), content_settings(settings, stored_inputs(run.record()))
 
 
 def _some_of(names: Sequence[str]) -> str:

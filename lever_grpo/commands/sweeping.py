@@ -12,14 +12,16 @@ from lever_grpo.commands.multirun import SweepDirCallback
 from lever_grpo.commands.sweep_checks import check_comparable, without_identical
 from lever_grpo.commands.sweep_plan import PlannedJob, SweepPlanner
 from lever_grpo.config.schema import Sweep
+from lever_grpo.data.files import write_text
 from lever_grpo.errors import UserError
-from lever_grpo.runs.comparison.arms import Run
+from lever_grpo.runs.comparison.arms import Run, arm_names, arm_settings
 from lever_grpo.runs.comparison.design import looks
 from lever_grpo.runs.comparison.table import Comparison
+from lever_grpo.runs.folder import RunFolder
 from lever_grpo.runs.settings_file import config_to_dict
 from lever_grpo.runs.sharing import result_settings
 from lever_grpo.runs.sweep_record import SweepRecord
-from lever_grpo.runtime import console
+from lever_grpo.runtime import console, secrets
 
 
 def run_sweep(
@@ -33,6 +35,22 @@ def run_sweep(
     SweepDirCallback.is_refused = True  # until every check has passed
     jobs, identical_arms = without_identical(planner.compose(grid))
     check_comparable(jobs)
+    planner.folder.mkdir(parents=True, exist_ok=True)
+    with RunFolder(planner.folder).locked():
+        returns = _run_jobs(jobs, identical_arms, planner, launcher, batch_size)
+    for result in (result for batch in returns for result in batch):
+        _ = result.return_value  # which raises the job's error
+    return returns
+
+
+def _run_jobs(
+    jobs: list[PlannedJob],
+    identical_arms: list[str],
+    planner: SweepPlanner,
+    launcher: Launcher,
+    batch_size: int | None,
+) -> list[list[JobReturn]]:
+    """Run the jobs, and then more seeds for as long as an arm is unresolved."""
     settings, returns = jobs[0].config.sweep, list[list[JobReturn]]()
     seeds = list(dict.fromkeys(job.config.seed for job in jobs))
     sizes = [n for n in looks(settings.max_seeds) if n >= len(seeds)] if settings.max_seeds else []
@@ -42,11 +60,12 @@ def run_sweep(
     SweepDirCallback.is_refused = False
     for sentence in identical_arms:
         console.warn(sentence)
-    planner.folder.mkdir(parents=True, exist_ok=True)
-    OmegaConf.save(planner.config, planner.folder / "multirun.yaml")
-    SweepRecord(settings, identical_arms).write(planner.folder)
+    write_text(planner.folder / "multirun.yaml", secrets.hidden(OmegaConf.to_yaml(planner.config)))
 
     def launch(new_jobs: list[PlannedJob]) -> None:
+        arms = arm_names([arm_settings(config_to_dict(job.config)) for job in jobs])
+        planned = {x.subdir: (arm, x.config.seed) for x, arm in zip(jobs, arms, strict=True)}
+        SweepRecord(planner.folder, settings, identical_arms, planned).write()
         lines = [[*job.overrides, f"hydra.sweep.subdir='{job.subdir}'"] for job in new_jobs]
         for first in range(0, len(lines), step := batch_size or len(lines)):
             batch = lines[first : first + step]
@@ -56,10 +75,9 @@ def run_sweep(
     for size in sizes[1:]:
         if not (unresolved := _unresolved(planner, jobs, settings, size)):
             break
-        launch(new_jobs := planner.place(_more_seeds(planner, unresolved, seeds, size)))
+        new_jobs = planner.place(_more_seeds(planner, unresolved, seeds, size))
         jobs += new_jobs
-    for result in (result for batch in returns for result in batch):
-        _ = result.return_value  # which raises the job's error
+        launch(new_jobs)
     return returns
 
 
@@ -72,7 +90,7 @@ def _unresolved(
         comparison = Comparison([*runs], settings)
     except UserError:  # which the sweep's last comparison reports
         return []
-    arms = [x.arm for x in comparison.rows if x.answer == "unresolved" and not x.has_stops]
+    arms = [x.arm for x in comparison.rows if x.answer == "unresolved" and not x.has_losses]
     if not arms:
         return []
     names = ", ".join(arm.name for arm in arms)

@@ -21,7 +21,7 @@ from lever_grpo.runs.metrics_logger import MetricsLogger
 from lever_grpo.runs.report.page import write_report
 from lever_grpo.runs.results import Results
 from lever_grpo.runs.sharing import reuse_pretraining
-from lever_grpo.runtime import console, ranks
+from lever_grpo.runtime import console, ranks, secrets
 from lever_grpo.stages.add_ons import AddOns
 from lever_grpo.stages.pipeline import Pipeline
 from lever_grpo.tasks.protocol import Task
@@ -95,6 +95,7 @@ class Training:
         add_ons = ranks.on_all(lambda: AddOns(config, self.folder.path, self.callbacks))
         context, stages, self.doctor = build_components(config, self.device)
         task = context.task
+        ranks.on_all(lambda: task.identity)  # before a reward's own variables can change
         if earlier := self.earlier:
             ranks.on_rank_zero(lambda: check_inputs(earlier, config, task.fingerprint))
         with context.sampler.running():
@@ -114,15 +115,20 @@ class Training:
         Earlier work is copied in from the run being resumed, a parent, or another job of the sweep.
         """
         self.folder.remove_partial_files()
+        is_stale = self.resumed and self.resumed.record().get("identity") != task.identity
         if not self.in_place:
             self.folder.clear()
-        facts = {"has_media": task.has_media, "parent": self.parent}
+        self.folder.forget_summary()
+        if is_stale:  # before the record is written, which would vouch for them
+            self.folder.forget_predictions("*")
+        facts = {"identity": task.identity, "has_media": task.has_media, "parent": self.parent}
         run_id = self.folder.write_record(self.config, self.source, task.fingerprint, **facts)
-        if self.parent and not self.resumed:  # a copy, since the parent may drop or replace its own
+        if self.resumed and not self.in_place:
+            self.folder.copy_from(self.resumed, with_predictions=not is_stale)
+        if self.parent and not self.folder.checkpoint("parent").exists():
+            # It is a copy, since the parent may drop or replace its own.
             _, checkpoint = find_step(RunFolder(self.parent["path"]), self.parent["step"])
             checkpoints.copy(checkpoint, self.folder.checkpoint("parent"))
-        if self.resumed and not self.in_place:
-            self.folder.copy_from(self.resumed)
         # With overwrite=true, the other jobs' results are about to be replaced as well.
         sweep_job, shares = self.source.sweep_job, not self.earlier and not self.config.overwrite
         if sweep_job and shares and (donor := reuse_pretraining(self.folder, sweep_job.sweep)):
@@ -143,4 +149,6 @@ class Training:
 
 
 def _describe_error(error: BaseException) -> str:
-    return str(error) or type(error).__name__ if isinstance(error, Exception) else "interrupted"
+    if not isinstance(error, Exception):
+        return "interrupted"
+    return secrets.hidden(str(error)) or type(error).__name__

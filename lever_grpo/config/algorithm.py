@@ -15,7 +15,9 @@ from pydantic import (
 from lever_grpo.config import markers as mark
 from lever_grpo.config.section import Section, Share
 
-GroupSize = Annotated[int, Field(ge=2)]
+MAX_SAMPLES = 4096  # of one example
+GroupSize = Annotated[int, Field(ge=2, le=MAX_SAMPLES)]
+PromptsPerStep = Annotated[int, Field(ge=1, le=65_536)]
 
 _IF_NO_KL = mark.Unused(lambda config: config.kl.name == "none", "kl=none has no KL term")
 _IF_CONSTANT = mark.Unused(
@@ -120,20 +122,21 @@ class Schedule(Section):
     name: Literal["constant", "linear", "cosine"]
     warmup_steps: NonNegativeInt
     floor: Annotated[Share, _IF_CONSTANT] = 0.0
+    on_extension: Annotated[Literal["continue", "stretch"], mark.FreeOnResume] = "continue"
 
 
 class PositiveFirst(Section):
     """A curriculum whose first epochs use only examples with a correct sample."""
 
     name: Literal["positive_first"]
-    epochs: PositiveInt
+    epochs: Annotated[int, Field(ge=1, le=1000)]
 
 
 class EasyToHard(Section):
     """A curriculum that starts with the easiest examples, and admits the rest over `epochs`."""
 
     name: Literal["easy_to_hard"]
-    epochs: PositiveInt
+    epochs: Annotated[int, Field(ge=1, le=1000)]
     start_share: Annotated[float, Field(gt=0, lt=1)]
 
 
@@ -149,8 +152,8 @@ class Grpo(Section):
     max_steps: Annotated[NonNegativeInt | None, mark.StillUsed]
     lr: PositiveFloat
     group_size: Annotated[GroupSize | None, mark.StillUsed]  # it sizes the stored groups too
-    prompts_per_step: PositiveInt
-    updates_per_rollout: PositiveInt
+    prompts_per_step: PromptsPerStep
+    updates_per_rollout: Annotated[int, Field(ge=1, le=1000)]
     ratio: Literal["token", "sequence"]
     reduction: Literal["sequence_mean", "token_mean", "constant", "sequence_sum"]
     entropy_coef: NonNegativeFloat

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
@@ -21,9 +22,15 @@ def register() -> None:
     """
     OmegaConf.register_new_resolver("lever_grpo.either", lambda a, b: a or b, replace=True)
     OmegaConf.register_new_resolver("lever_grpo.names", _quoted_names, replace=True)
+    OmegaConf.register_new_resolver("lever_grpo.lora_or_full", _by_lora, replace=True)
     for group in ("experiment", "sweep"):
         for file in sorted((_ROOT / f"{group}s").glob("*.yaml")):
             ConfigStore.instance().store(file.stem, OmegaConf.load(file), group, "_global_")
+
+
+def _by_lora(with_lora: float, in_full: float, *, _root_: Any) -> float:
+    """Return the learning rate for a LoRA adapter, or the lower one for training every weight."""
+    return with_lora if _root_.lora.r else in_full
 
 
 def _quoted_names(arms: Iterable[str]) -> str:

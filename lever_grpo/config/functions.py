@@ -15,6 +15,7 @@ from typing import Any
 from lever_grpo.config import objects
 from lever_grpo.core.seeds import digest
 from lever_grpo.errors import UserError
+from lever_grpo.runtime import secrets
 
 
 def bind(
@@ -35,7 +36,9 @@ def bind(
             f"nor one of: {', '.join(built_in)}."
         )
     function = built_in.get(name) or find(name)
-    arguments = accepted_arguments(signature_of(function), offered or {}) | arguments
+    arguments = accepted_arguments(signature_of(function), offered or {}) | secrets.revealed(
+        arguments
+    )
     try:
         signature_of(function).bind(None, **arguments)
     except TypeError as error:
@@ -89,7 +92,7 @@ def describe_raised(error: BaseException, callers: int) -> str:
     """Say what a user's function raised, and at which line, below this many frames of ours."""
     frames = traceback.extract_tb(error.__traceback__)[callers:]
     source = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-    return f"raised {type(error).__name__}({error}){source}"
+    return f"raised {type(error).__name__}({secrets.hidden(str(error))}){source}"
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:

@@ -9,15 +9,17 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    field_validator,
     model_validator,
 )
 
 from lever_grpo.config import markers as mark
+from lever_grpo.config.algorithm import PromptsPerStep
 from lever_grpo.config.environment import EnvironmentSettings
 from lever_grpo.config.markers import Skipped, Unused
 from lever_grpo.config.media import Media, Segmenter
 from lever_grpo.config.schema import Config, Data, Dtype, LocalModel, Sampling, Server, Sources
-from lever_grpo.config.section import Section, Share
+from lever_grpo.config.section import Section, Share, with_line_breaks
 
 Text = Annotated[str, Field(min_length=1)]
 SetName = Annotated[str, Field(pattern=r"^[\w-]+$")]
@@ -36,6 +38,7 @@ _IF_NO_MASKS = Unused(
     lambda config: config.data.kind not in ("negative_points", "refine_mask"),
     "only negative_points and refine_mask make masks",
 )
+_IF_MASKS = Unused(lambda config: not _IF_NO_MASKS.when(config), "the prompt is the phrase alone")
 _IF_NO_JUDGE = Unused(
     lambda config: "judge" not in config.reward.functions, "reward.functions does not list judge"
 )
@@ -52,6 +55,7 @@ class LanguageData(Data):
     """A language model's data, and the task that reads its rows."""
 
     input_column: Annotated[str | None, _IF_VIDEO, _IF_BBQ]
+    prompt_columns: Annotated[list[str] | None, _IF_VIDEO, _IF_BBQ, _IF_MASKS]
     target_column: Annotated[str | None, _IF_VIDEO, _IF_BBQ]
     task_column: Annotated[str | None, _IF_BBQ]
     val: HeldOut | None  # type: ignore[assignment]
@@ -87,9 +91,18 @@ class Decoding(Sampling):
     batch_size: Annotated[PositiveInt | None, mark.FreeOnPredict, mark.FreeOnResume]
 
     @property
-    def cuts_tail(self) -> bool:
-        """Whether the least likely tokens are never sampled."""
-        return bool(self.top_p < 1 or self.top_k or self.min_p)
+    def changes_probabilities(self) -> bool:
+        """Whether tokens are drawn with other probabilities than the policy's own."""
+        cuts_tail = self.top_p < 1 or self.top_k or self.min_p
+        penalises = self.presence_penalty or self.frequency_penalty
+        return bool(cuts_tail or penalises or self.min_new_tokens)
+
+    @field_validator("stop")
+    @classmethod
+    def _read_line_breaks(cls, strings: list[str]) -> list[str]:
+        """Read a typed `\\n` as a line break. Where it may be LaTeX, stop at either reading."""
+        readings = (x for s in strings for x in (with_line_breaks(s), s.replace("\\n", "\n")))
+        return list(dict.fromkeys(readings))
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
@@ -102,8 +115,8 @@ class Chat(Section):
     """How a row becomes a prompt through the chat template."""
 
     template: Annotated[Text | None, mark.LocalPath]
-    system: str | None
-    wrap_text: bool
+    system: Annotated[str | None, mark.TypedText]
+    wrap_text: bool | None
     prerendered: bool
     arguments: dict[str, Any]
     max_prompt_tokens: PositiveInt | None
@@ -112,7 +125,7 @@ class Chat(Section):
 class Lora(Section):
     """The LoRA adapter. With `r=0` there is none, and every weight is trained."""
 
-    r: Annotated[NonNegativeInt, mark.StillUsed]
+    r: Annotated[int, Field(ge=0, le=4096), mark.StillUsed]
     alpha: PositiveInt | None
     targets: Annotated[list[Text], Field(min_length=1)] | Literal["attention", "all-linear"]
 
@@ -131,7 +144,7 @@ class Sft(Section):
 
     max_steps: Annotated[NonNegativeInt, mark.StillUsed]
     lr: PositiveFloat
-    prompts_per_step: PositiveInt
+    prompts_per_step: PromptsPerStep
     eval_every: PositiveInt
 
     # SFT runs as RCE on groups of one sample, with these of RCE's settings fixed.
@@ -180,7 +193,7 @@ class Judge(Server):
 
     name: str | None  # type: ignore[assignment]
     base_url: Annotated[str, Field(pattern=r"^https?://")] | None  # type: ignore[assignment]
-    rubric: Text
+    rubric: Annotated[Text, mark.TypedText]
     low: float
     high: float
     tasks: list[str] | None

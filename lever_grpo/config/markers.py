@@ -24,6 +24,14 @@ class FunctionName:
     """The value may be FILE.py:FUNCTION, whose file is treated as a `LocalPath` is."""
 
 
+class MayHoldSecret:
+    """The value may hold a key or a password, in whose place the config keeps a reference."""
+
+
+class TypedText:
+    """The value is text, in which `\\n` on a command line stands for a line break."""
+
+
 class FreeOnBranch:
     """A run that branches from another's checkpoint may change the setting."""
 

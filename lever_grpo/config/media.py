@@ -14,6 +14,7 @@ class Images(Section):
     """The size that images are scaled to, and the memory for caching their features."""
 
     size: Annotated[int, Field(ge=16, le=4096)] | None
+    tiles: bool
     cache_gb: Annotated[NonNegativeFloat, mark.FreeOnResume, mark.FreeOnPredict]
 
 

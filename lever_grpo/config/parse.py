@@ -1,25 +1,23 @@
 """Validation of plain nested values into a config, with one clear message for each mistake."""
 
-import copy
 from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
-from omegaconf import OmegaConf
 from pydantic import ValidationError
 
 from lever_grpo.config import markers as mark
-from lever_grpo.config.files import CONF
 from lever_grpo.config.keys import is_within, unknown_key
 from lever_grpo.config.language import LanguageConfig
 from lever_grpo.config.schema import Config
 from lever_grpo.config.selector import SelectorConfig
 from lever_grpo.errors import UserError
-from lever_grpo.runtime import console
+from lever_grpo.runtime import console, secrets
 
 SCHEMAS: dict[str, type[Config]] = {"selector": SelectorConfig, "language": LanguageConfig}
 
 
+@cache
 def keys_with(marker: type) -> list[str]:
     """Return the dotted keys of the settings and sections that have `marker` in any recipe."""
     return mark.marked_keys(marker, *SCHEMAS.values())
@@ -30,6 +28,7 @@ def parse(values: Mapping[str, Any]) -> Config:
     schema = SCHEMAS.get(str(values.get("task")))
     if schema is None:
         raise UserError(f"task={values.get('task')} is not one of: {', '.join(SCHEMAS)}.")
+    values = _without_secrets(values)
     try:
         return schema.model_validate(values)
     except ValidationError as error:
@@ -48,27 +47,15 @@ def refuse_unused(config: Config, overridden_keys: Iterable[str]) -> None:
                 console.warn(f"{key} has no effect: {reason}.")
 
 
-def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a stored config, with today's defaults for the keys added since it was written.
-
-    A run from before `data.legacy` existed keeps the rows and splits that it was trained on.
-    """
-    defaults = _deep_merge(copy.deepcopy(_defaults(stored["task"])), {"data": {"legacy": True}})
-    return _deep_merge(defaults, stored)
-
-
-@cache
-def _defaults(task: str) -> dict[str, Any]:
-    """Return the defaults in config.yaml and the task's file, without those of other groups."""
-    files = [CONF / "config.yaml", CONF / "task" / f"{task}.yaml"]
-    defaults: Any = OmegaConf.to_container(OmegaConf.merge(*map(OmegaConf.load, files)))
-    return {key: value for key, value in defaults.items() if key not in ("defaults", "hydra")}
-
-
-def _deep_merge(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
-    """Return `base` with the values of `top` over it, at every depth."""
-    both = [key for key in top if isinstance(top[key], dict) and isinstance(base.get(key), dict)]
-    return {**base, **top, **{key: _deep_merge(base[key], top[key]) for key in both}}
+def _without_secrets(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return settings with a reference in the place of each secret."""
+    marked, result = keys_with(mark.MayHoldSecret), dict(values)
+    for name, value in values.items():
+        if prefix + name in marked:
+            result[name] = secrets.concealed(prefix + name, value)
+        elif isinstance(value, dict) and not prefix:
+            result[name] = _without_secrets(value, f"{name}.")
+    return result
 
 
 def _error_message(problem: Any, values: Mapping[str, Any]) -> str:

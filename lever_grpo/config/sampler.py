@@ -12,34 +12,41 @@ _IF_NOT_STARTED = mark.Unused(
     "the server at sampler.base_url is running already",
 )
 _IF_NO_CORRECTION = mark.Unused(
-    lambda config: getattr(config.sampler, "correction", None) == "none", "sampler.correction=none"
+    lambda config: config.sampler.correction == "none", "sampler.correction=none"
 )
 
 
-class LocalSampling(Section):
+class Correction(Section):
+    """The importance correction for rollouts that were not drawn as the trainer would draw them."""
+
+    correction: Annotated[
+        Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask", "none"],
+        mark.GrpoOnly,
+    ] = "token_truncate"
+    max_weight: Annotated[float, Field(gt=1), mark.GrpoOnly, _IF_NO_CORRECTION] = 2.0
+
+
+class LocalSampling(Correction):
     """Sampling by the policy itself, in the trainer's process."""
 
     name: Literal["local"]
 
 
-class VllmSampling(Section):
-    """Sampling by a vLLM server, and the correction for what sets it apart from the trainer."""
+class VllmSampling(Correction):
+    """Sampling by a vLLM server."""
 
     name: Literal["vllm"]
-    base_url: Annotated[Annotated[str, Field(pattern=r"^https?://")] | None, mark.Incidental]
+    base_url: Annotated[
+        Annotated[str, Field(pattern=r"^https?://")] | None, mark.Incidental, mark.MayHoldSecret
+    ]
     python: Annotated[str | None, mark.Incidental, _IF_NOT_STARTED]
     gpus: Annotated[list[NonNegativeInt] | None, mark.Incidental, _IF_NOT_STARTED]
-    arguments: Annotated[list[str], mark.Incidental, _IF_NOT_STARTED]
+    arguments: Annotated[list[str], mark.Incidental, mark.MayHoldSecret, _IF_NOT_STARTED]
     sleep: Annotated[bool | None, mark.Incidental]
     weights_dir: Annotated[str | None, mark.Incidental]
     timeout: Annotated[PositiveFloat, mark.Incidental]
     outage_timeout: Annotated[PositiveFloat, mark.Incidental]
     max_staleness: Annotated[NonNegativeInt, mark.GrpoOnly]
-    correction: Annotated[
-        Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask", "none"],
-        mark.GrpoOnly,
-    ]
-    max_weight: Annotated[float, Field(gt=1), mark.GrpoOnly, _IF_NO_CORRECTION]
 
     @model_validator(mode="after")
     def _check_overlap(self) -> Self:

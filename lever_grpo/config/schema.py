@@ -12,6 +12,7 @@ from pydantic import (
 
 from lever_grpo.config import markers as mark
 from lever_grpo.config.algorithm import (
+    MAX_SAMPLES,
     Advantage,
     ClipConfig,
     Curriculum,
@@ -55,8 +56,8 @@ class Server(Section):
     """The address of an OpenAI-compatible server, its model, and the limits on requests to it."""
 
     name: str
-    base_url: Annotated[str, Field(pattern=r"^https?://"), mark.FreeOnResume]
-    api_key_env: Annotated[str, mark.FreeOnResume]
+    base_url: Annotated[str, Field(pattern=r"^https?://"), mark.FreeOnResume, mark.MayHoldSecret]
+    api_key_env: Annotated[str | None, mark.FreeOnResume]
     concurrency: Annotated[PositiveInt, mark.FreeOnResume]
     timeout: Annotated[PositiveFloat, mark.FreeOnResume]
     retries: Annotated[NonNegativeInt, mark.FreeOnResume]
@@ -101,16 +102,25 @@ class Data(Section):
     val: Annotated[Sources | None, mark.LocalPath, mark.FreeOnResume]
     test: Annotated[Sources | None, mark.LocalPath, mark.FreeOnResume, mark.FreeOnEvaluate]
     input_column: Annotated[str | None, mark.FreeOnPredict]
+    prompt_columns: Annotated[list[str] | None, mark.FreeOnPredict]
     target_column: Annotated[str | None, mark.FreeOnEvaluate]
     task_column: Annotated[str | None, mark.FreeOnEvaluate]
     media_root: Annotated[str | None, mark.LocalPath, mark.FreeOnResume, mark.FreeOnPredict]
     max_train: PositiveInt | None
     max_val: PositiveInt | None
-    max_test: Annotated[PositiveInt | None, mark.FreeOnEvaluate]
+    max_test: Annotated[PositiveInt | Literal["auto"] | None, mark.FreeOnEvaluate]
+    max_split_test: PositiveInt
     encoding: Annotated[str | None, mark.FreeOnResume, mark.FreeOnPredict]
     legacy: bool
     skip_bad_rows: Annotated[bool, mark.FreeOnPredict]
+    on_loss: Annotated[Literal["stop", "warn"], mark.FreeOnPredict, mark.Incidental]
     seed: NonNegativeInt
+
+    def test_limit(self, is_given: bool) -> int | None:
+        """Return the most test rows to score, of a given split or of one that is split off."""
+        if self.max_test != "auto":
+            return self.max_test
+        return None if is_given else self.max_split_test
 
 
 class TaskMix(Section):
@@ -129,7 +139,7 @@ class Sampling(Section):
 class Evaluation(Section):
     """Evaluation by sampling, beside the greedy one."""
 
-    samples: NonNegativeInt
+    samples: Annotated[int, Field(ge=0, le=MAX_SAMPLES)]
     temperature: Annotated[PositiveFloat | None, _IF_NOT_SAMPLED]
 
 
@@ -138,6 +148,7 @@ class Optimizer(Section):
 
     weight_decay: NonNegativeFloat
     max_grad_norm: PositiveFloat | None
+    steps_unused: bool
     micro_batch_size: Annotated[PositiveInt | None, mark.FreeOnResume]
 
 
@@ -145,6 +156,8 @@ class Checkpoint(Section):
     """How often a checkpoint is saved, and the metric that picks a stage's best weights."""
 
     metric: Annotated[str, mark.FreeOnBranch]
+    mode: Annotated[Literal["auto", "max", "min"], mark.FreeOnBranch]
+    confidence: Annotated[float, Field(ge=0, lt=1), mark.GrpoOnly]
     every_steps: Annotated[PositiveInt | None, mark.Incidental]
     keep: Annotated[PositiveInt | None, mark.Incidental, _IF_NONE_KEPT]
     every_seconds: Annotated[NonNegativeFloat, mark.Incidental]
@@ -159,7 +172,7 @@ class Sweep(Section):
     arms: dict[str, str]
     parts: dict[str, str]
     margin: Annotated[PositiveFloat, mark.SameSweep]
-    max_seeds: Annotated[Annotated[int, Field(ge=3)] | None, mark.SameSweep]
+    max_seeds: Annotated[Annotated[int, Field(ge=3, le=1000)] | None, mark.SameSweep]
     baseline: Annotated[str | None, mark.SameSweep]
     metric: Annotated[str | None, mark.SameSweep]
     split: Annotated[Literal["val", "test"] | None, mark.SameSweep]
@@ -187,8 +200,8 @@ class Config(Section):
     doctor: Annotated[DoctorSettings, mark.Incidental, _IF_NO_DOCTOR]
     sweep: Annotated[Sweep, mark.Incidental]
     method: Annotated[str | None, mark.GrpoOnly, _IF_NO_GRPO]
-    loss: Annotated[LossConfig, mark.GrpoOnly, _IF_NO_GRPO]
-    advantage: Annotated[Advantage, mark.GrpoOnly, _IF_NO_GRPO]
+    loss: Annotated[LossConfig, mark.MayHoldSecret, mark.GrpoOnly, _IF_NO_GRPO]
+    advantage: Annotated[Advantage, mark.MayHoldSecret, mark.GrpoOnly, _IF_NO_GRPO]
     clip: Annotated[
         ClipConfig | Off, Field(discriminator="name"), mark.GrpoOnly, _IF_NO_GRPO, _IF_NO_CLIP
     ]
@@ -197,8 +210,8 @@ class Config(Section):
     curriculum: Annotated[Curriculum, mark.GrpoOnly, _IF_NO_GRPO]
     trainer: Annotated[Devices, mark.PerMachine, mark.FreeOnEvaluate]
     logger: Annotated[LoggerConfig, mark.Incidental, mark.SameSweep]
-    loggers: Annotated[dict[str, Target], mark.Incidental, mark.SameSweep]
-    callbacks: Annotated[dict[str, Target], mark.FreeOnResume]
+    loggers: Annotated[dict[str, Target], mark.Incidental, mark.SameSweep, mark.MayHoldSecret]
+    callbacks: Annotated[dict[str, Target], mark.FreeOnResume, mark.MayHoldSecret]
     profiler: Annotated[Literal["simple", "advanced", "pytorch"] | None, mark.Incidental]
 
     @property

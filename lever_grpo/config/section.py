@@ -1,5 +1,6 @@
 """The base class of the config's sections."""
 
+import re
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -23,3 +24,8 @@ class Section(BaseModel):
             if isinstance(value, bool) and field and field.annotation not in (bool, bool | None):
                 raise ValueError(f"{key} can't be {str(value).lower()}")
         return values
+
+
+def with_line_breaks(text: str) -> str:
+    r"""Turn each typed `\n` into a line break, unless it may be LaTeX such as `\neq`."""
+    return re.sub(r"(?<!\\)\\n(?![a-z])", "\n", text)

@@ -60,6 +60,7 @@ class SelectorData(schema.Data):
     val: Annotated[schema.Sources | None, _IF_NO_TEXT]
     test: Annotated[schema.Sources | None, _IF_NO_TEXT]
     input_column: Annotated[str | None, _IF_NO_TEXT]
+    prompt_columns: Annotated[list[str] | None, _IF_NO_TEXT]
     target_column: Annotated[str | None, _IF_NO_TEXT]
     task_column: Annotated[str | None, _IF_NO_TEXT]
     media_root: Annotated[str | None, _IF_NO_IMAGES]
@@ -84,8 +85,8 @@ class Selector(Section):
     shots: Annotated[Shots, mark.UsedByCollect, mark.FreeOnPredict, _IF_STORED_POOLS]
     pool_size: Annotated[PositiveInt, mark.UsedByCollect, mark.FreeOnPredict, _IF_STORED_POOLS]
     pool: Annotated[PoolKind, mark.UsedByCollect, mark.FreeOnPredict, _IF_STORED_POOLS]
-    width: PositiveInt
-    layers: NonNegativeInt
+    width: Annotated[int, Field(ge=1, le=16_384)]
+    layers: Annotated[int, Field(ge=0, le=128)]
     use_answers: Annotated[bool, _IF_NO_TEXT]
     freeze_backbone: Annotated[bool, mark.GrpoOnly]
 
@@ -134,7 +135,7 @@ class Rce(Section):
     lr: PositiveFloat
     temp_start: PositiveFloat
     temp_end: PositiveFloat
-    prompts_per_step: PositiveInt
+    prompts_per_step: algorithm.PromptsPerStep
     skip_failed_groups: bool
     eval_every: PositiveInt
 
@@ -157,7 +158,7 @@ class SelectorConfig(schema.Config):
     data: Annotated[SelectorData, mark.UsedByCollect]
     grpo: SelectorGrpo
     model: Annotated[Reader, mark.UsedByCollect, mark.FreeOnEvaluate, _IF_NO_TEXT]
-    reward: Annotated[SelectorReward, mark.UsedByCollect, mark.FreeOnEvaluate]
+    reward: Annotated[SelectorReward, mark.MayHoldSecret, mark.UsedByCollect, mark.FreeOnEvaluate]
     selector: Selector
     reader: Annotated[Prompting, mark.UsedByCollect, mark.FreeOnEvaluate, _IF_NO_TEXT]
     collect: Annotated[Collect, mark.UsedByCollect, _IF_ROLLOUTS, _IF_ONLY_ONLINE]

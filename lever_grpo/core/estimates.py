@@ -90,8 +90,12 @@ def mean_if_any(values: Iterable[float | None]) -> float | None:
 
 
 def scores_of(predictions: Sequence[Prediction], name: str) -> dict[int, float]:
-    """Return the score called `name` by example id, leaving out the predictions that lack it."""
-    return {pred.id: pred.scores[name] for pred in predictions if name in pred.scores}
+    """Return the score called `name` by example id, leaving out the predictions that lack it.
+
+    A share of right answers leaves out none, and counts an unscored prediction as wrong.
+    """
+    scores = {pred.id: pred.scores[name] for pred in predictions if name in pred.scores}
+    return {pred.id: 0.0 for pred in predictions} | scores if scores and is_share(name) else scores
 
 
 def score_range(values: Iterable[float]) -> Range:

@@ -35,14 +35,17 @@ class Rollout:
 
     actions: tuple[int, ...]
     truncated: bool = False
-    log_probs: tuple[float, ...] | None = field(default=None, compare=False)  # the sampler's
+    log_probs: tuple[float, ...] | None = field(default=None, compare=False)  # as they were drawn
     loss_mask: tuple[bool, ...] = ()
     weights_version: int | None = field(default=None, compare=False)  # None: not sampled
     contexts: tuple[tuple[int, Any], ...] = field(default=(), compare=False)
     episode: Episode | None = field(default=None, compare=False)  # None: a single reply
+    # The sampler's log-probs before top-p and the like. Left out, they are `log_probs`.
+    policy_log_probs: tuple[float, ...] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "loss_mask", self.loss_mask or (True,) * len(self.actions))
+        object.__setattr__(self, "policy_log_probs", self.policy_log_probs or self.log_probs or ())
         if len(self.loss_mask) != len(self.actions):
             raise ValueError(f"{len(self.actions)} actions have a mask of {len(self.loss_mask)}")
 
@@ -58,6 +61,7 @@ class Rollout:
             actions=self.actions[:count],
             truncated=self.truncated or len(self.actions) > count,
             log_probs=self.log_probs and self.log_probs[:count],
+            policy_log_probs=self.policy_log_probs[:count],
             loss_mask=self.loss_mask[:count],
             contexts=tuple(entry for entry in self.contexts if entry[0] < count),
         )

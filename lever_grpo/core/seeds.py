@@ -5,8 +5,9 @@ The same values give the same random numbers, so no generator's state needs savi
 
 import hashlib
 import json
+import pickle
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from typing import TypeVar
@@ -32,20 +33,27 @@ def random_for(*parts: object) -> np.random.Generator:
 
 
 @contextmanager
-def seeded_globals(*parts: object) -> Iterator[None]:
+def seeded_globals(*parts: object) -> Iterator[Callable[[], bool]]:
     """Seed the global generators of Python, NumPy and torch (CPU) from `parts`, then restore them.
 
-    This makes a user's function reproducible when it draws from one of them.
+    This makes a user's function reproducible when it draws from one of them. It yields a function
+    that says whether anything has.
     """
     import torch
+
+    def states() -> object:
+        return random.getstate(), pickle.dumps(
+            [np.random.get_state(), torch.get_rng_state().numpy()]
+        )
 
     seed = derive_seed(*parts) % 2**32
     python_state, numpy_state = random.getstate(), np.random.get_state()
     with torch.random.fork_rng(devices=[]):
         for set_seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
             set_seed(seed)
+        seeded = states()
         try:
-            yield
+            yield lambda: states() != seeded
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)

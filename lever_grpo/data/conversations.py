@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lever_grpo.data.media import Medium
-from lever_grpo.data.messages import standard_messages
+from lever_grpo.data.messages import is_learnt, standard_messages, thought_of
+from lever_grpo.data.records import column_key, format_names
 from lever_grpo.data.rows import Row, checked_text
 from lever_grpo.data.tools import Tools
 
@@ -37,7 +38,8 @@ class ChatRow(Row):
     completion: str | None = None  # the last reply's text, which is the SFT target by default
     dialogue: Dialogue | None = None  # the SFT target, if it is more than that
     tools: Tools = ()  # for the chat template
-    columns: Mapping[str, Any] = field(default_factory=dict)  # for the reward functions
+    is_instruction: bool = False  # whether its plain text is a request, and no text to continue
+    answer_is_reply: bool = False  # whether its `answer` is only a copy of its completion
     needs_judge: bool = False  # it has nothing that a rule could check
     seen_size: tuple[int, int] | None = None  # of its first medium, as the model gets it
 
@@ -46,6 +48,16 @@ class ChatRow(Row):
         values = [self.input, self.completion, self.task, _as_json(self.columns), *self.media_keys]
         values += [_as_json(self.dialogue.messages)] if self.dialogue else []
         return [*values, self.set_name] if self.set_name else values
+
+    @property
+    def text(self) -> str:
+        replies = map(text_of, self.dialogue.messages) if self.dialogue else [self.completion or ""]
+        return "\n".join([self.input, *replies])
+
+    @property
+    def truth(self) -> object:
+        answers = [value for name, value in self.columns.items() if column_key(name) == "answer"]
+        return _as_json(answers or self.columns)
 
     @property
     def messages(self) -> Sequence[Message]:
@@ -94,6 +106,12 @@ def text_of(message: Message) -> str:
     """Return a message's content as text, with a marker for each image or video."""
     content = message["content"]
     return content if isinstance(content, str) else _join_parts(content, "a message")
+
+
+def with_thought(message: Message) -> str:
+    """Return a reply's text, after any thought that it has in a field of its own."""
+    thought = thought_of(message)
+    return f"<think>{thought}</think>{text_of(message)}" if thought else text_of(message)
 
 
 def count_media(messages: Sequence[Message]) -> int:
@@ -162,14 +180,19 @@ def _add_target(row: ChatRow, completion: Conversation, learns_history: bool) ->
         raise ValueError(
             "the completion must be text, or messages that begin and end with the assistant's"
         )
-    row.completion = following[-1]["content"]
     first_target = len(row.messages)
     if learns_history:  # but not a greeting, which has no prompt
         roles = [message["role"] for message in row.messages]
         asked = roles.index("user") if "user" in roles else first_target
         first_target = [*roles, "assistant"].index("assistant", asked)
+    messages = [*row.messages, *following]
+    if not any(is_learnt(x) for x in messages[first_target:] if x["role"] == "assistant"):
+        return
     if len(following) > 1 or following[0].get("tool_calls") or first_target < len(row.messages):
-        row.dialogue = Dialogue([*row.messages, *following], first_target, row.media)
+        row.completion = following[-1]["content"]
+        row.dialogue = Dialogue(messages, first_target, row.media)
+    else:
+        row.completion = with_thought(following[0])
 
 
 def _parse_conversation(value: Any, name: str) -> Conversation:
@@ -198,7 +221,13 @@ def _join_parts(parts: Any, name: str) -> str:
         raise ValueError(f"a content in {name} must be text, and is {str(parts)[:40]!r}")
     for kind in {str(part.get("type")) for part in parts} - {"text", "image", "video"}:
         raise ValueError(f"{name} has a part of type {kind[:40]}, not text, image or video")
-    return "".join(
-        str(part.get("text", "")) if part["type"] == "text" else f"<{part['type']}>"
-        for part in parts
-    )
+    return "".join(_text_of_part(part, name) for part in parts)
+
+
+def _text_of_part(part: dict[str, Any], name: str) -> str:
+    if part["type"] != "text":
+        return f"<{part['type']}>"
+    for key in ("text", "value", "content"):
+        if part.get(key) is not None:
+            return str(part[key])
+    raise ValueError(f"a text part of {name} has no text, but only {format_names(part)}")

@@ -6,6 +6,7 @@ from lever_grpo.config.schema import Data
 from lever_grpo.data.cells import parse_cell
 from lever_grpo.data.messages import standard_messages
 from lever_grpo.data.records import Record, column_key
+from lever_grpo.data.tools import without_nulls
 
 _TRL_COLUMNS = ("prompt", "messages", "question", "text", "input")
 _SHAREGPT_COLUMNS = ("conversations", "conversation")
@@ -20,6 +21,7 @@ class Exchange(NamedTuple):
     completion: Any
     answer: Any = None  # what the row's format holds in place of an `answer` column
     is_whole: bool = False  # whether the two are one conversation, cut before its last reply
+    is_instruction: bool = False  # whether a prompt of plain text is a request
 
 
 def exchange_of(record: Record, data: Data, labelled: bool) -> Exchange:
@@ -28,7 +30,8 @@ def exchange_of(record: Record, data: Data, labelled: bool) -> Exchange:
     usual = _TRL_COLUMNS if data.legacy else PROMPT_COLUMNS
     column = record.column(data.input_column, usual, "input")
     target = record.column(data.target_column, ("completion",), "target", needs_target)
-    exchange = Exchange(column, record.fields[column], record.fields.get(target))
+    cells = [record.fields[column], record.fields.get(target)]
+    exchange = Exchange(column, *(without_nulls(cells) if record.is_padded else cells))
     if data.legacy:
         return _without_reply(exchange) if column_key(column) == "messages" else exchange
     return _in_its_dialect(exchange, record, is_named=bool(data.input_column))
@@ -53,7 +56,8 @@ def _in_its_dialect(exchange: Exchange, record: Record, is_named: bool) -> Excha
         return exchange
     reply = record.fields.get(_name(record, "output", "response"))
     reply = reply if isinstance(reply, str | int | float) and reply == reply else None
-    return Exchange("", prompt, reply if completion is None else completion, reply, is_whole=True)
+    completion = reply if completion is None else completion
+    return Exchange("", prompt, completion, reply, is_whole=True, is_instruction=True)
 
 
 def _is_alpaca(record: Record, key: str) -> bool:

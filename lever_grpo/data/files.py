@@ -14,6 +14,8 @@ from lever_grpo.data.json_files import parse_json
 from lever_grpo.data.text_files import read_utf8
 from lever_grpo.errors import UserError
 
+_NO_ROOM = [*map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))]
+
 
 def check_version(stored: Mapping[str, Any], supported: int, where: object) -> None:
     """Raise UserError unless `stored` has a format_version that is at most `supported`."""
@@ -51,10 +53,9 @@ def atomic_write(path: Path) -> Iterator[Path]:
         if draft.is_dir() and path.is_dir():
             path.rename(backup)
         draft.replace(path)
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            message = f"Can't write {path}: {error.strerror}. Nothing was replaced."
-            raise UserError(message) from None
+    except Exception as error:  # shutil, safetensors and tokenizers each wrap the system's error
+        for cause in (text for text in _NO_ROOM if text in str(error)):
+            raise UserError(f"Can't write {path}: {cause}. Nothing was replaced.") from None
         raise
     finally:
         remove(draft)

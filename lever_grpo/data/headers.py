@@ -1,14 +1,20 @@
 """Finding the header of a grid of text cells, and making records of the rows below it."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 from lever_grpo.data.records import BadRows, Record, column_key
 from lever_grpo.errors import UserError
+from lever_grpo.runtime import console
 
 HEADER_WITHIN = 30  # lines
+
+# A spreadsheet's closing row: a word for a sum, and then nothing but figures.
+_TOTAL = re.compile(r"(grand )?(totals?|sum):?(\s[\W\d]*(rows?)?)?", re.I)
 
 Lines = Iterator[tuple[int, list[str]]]  # the line where each row starts, and its cells
 
@@ -57,9 +63,11 @@ def records_below_header(
         if count > 1 and name in expected:
             raise UserError(f"{path}: the header has {count} columns named {name}.")
     fewest, most = width(header), len(header)
-    for number, (line, cells) in enumerate(lines, 1):
+    for number, ((line, cells), following) in enumerate(pairwise(chain(lines, [None])), 1):  # type: ignore[misc]
         where = locate(number, line)
-        if len(cells) < fewest:
+        if following is None and _TOTAL.fullmatch(" ".join(cells).strip()):
+            console.say(f"{where} is a total, and is left out.")
+        elif len(cells) < fewest:
             bad.add(f"{where}: only {len(cells)} of {fewest} fields; is the file cut off?")
         elif len(cells) > most and width(cells) > most:
             bad.add(f"{where}: {len(cells)} fields under {most} headers; is a quote missing?")

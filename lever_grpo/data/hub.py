@@ -54,7 +54,8 @@ def dataset_records(source: object, table: Any, file: Path) -> Iterator[Record]:
             class_names[name] = feature.names
         if (undecoded := _undecoded(feature)) != feature:
             table = table.cast_column(name, undecoded)
-    return (Record(where, row, class_names, file) for where, row in locate_rows(source, table))
+    rows = locate_rows(source, table)
+    return (Record(where, row, class_names, file, is_padded=True) for where, row in rows)
 
 
 def _undecoded(feature: Any) -> Any:

@@ -3,17 +3,17 @@
 import json
 import unicodedata
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any
 
-from lever_grpo.config.schema import Sources
+from lever_grpo.config.schema import Data, Sources
 from lever_grpo.data.cells import warn_if_list
-from lever_grpo.data.left_out import LeftOutColumns
+from lever_grpo.data.media import COLUMNS as MEDIA_COLUMNS
 from lever_grpo.data.media import media_of
 from lever_grpo.data.pictures import Picture
+from lever_grpo.data.prompt_columns import PASSAGES, with_columns
 from lever_grpo.data.records import BadRows, Record, column_key, missing_column, wanted_names
 from lever_grpo.data.rows import Row, checked_text
 from lever_grpo.data.tables import read_table
@@ -24,27 +24,13 @@ _INPUTS = ("text", "question", "prompt", "input", "sentence", "query")
 _TARGETS = ("label", "answer", "answers", "target", "category", "intent", "class")
 
 
-@dataclass(frozen=True)
-class Columns:
-    """Which columns `read_rows` takes from a source, and how it reads the source's files."""
-
-    input: str | None = None  # None looks for the usual names
-    target: str | None = None
-    task: str | None = None
-    labelled: bool = True  # False reads no answers
-    with_image: bool = False
-    media_root: str | None = None
-    encoding: str | None = None  # None detects it
-    legacy: bool = False  # reads as version 0.1 did
-
-
-def read_rows(source: Sources, split: str, columns: Columns, bad: BadRows) -> list[Row]:
+def read_rows(
+    source: Sources, split: str, data: Data, labelled: bool = True, with_image: bool = False
+) -> list[Row]:
     """Read all of a source's rows for the selector. `split` applies to one that has several."""
-    builder = _RowBuilder(columns)
-    read_vqa = partial(vqa_records, columns.labelled, columns.media_root, columns.encoding)
-    records = read_table(
-        source, split, builder.expected, bad, read_vqa, columns.encoding, columns.legacy
-    )
+    builder, bad = _RowBuilder(data, labelled, with_image), BadRows(data.skip_bad_rows)
+    read_vqa = partial(vqa_records, labelled, data.media_root, data.encoding)
+    records = read_table(source, split, builder.expected, bad, read_vqa, data.encoding, data.legacy)
     rows = bad.convert(builder.track_files(records), builder.build, source)
     if rows[0].answers:
         warn_if_list(rows[0].answers[0], rows[0].where)
@@ -57,16 +43,16 @@ class _RowBuilder:
     Columns are chosen for a whole file: a row that lacks one must not fall back on another.
     """
 
-    def __init__(self, columns: Columns) -> None:
-        self.columns = columns
+    def __init__(self, data: Data, labelled: bool, with_image: bool) -> None:
+        self.data, self.with_image = data, with_image
+        self.task_column = data.task_column if labelled else None
         # Each role's possible column names, the likeliest first.
-        self.names = {"input": wanted_names(columns.input, _INPUTS)}
-        if columns.labelled:
-            self.names["target"] = wanted_names(columns.target, _TARGETS)
-        if columns.task not in (None, "file"):
-            self.names["task"] = wanted_names(columns.task, ())
+        self.names = {"input": wanted_names(data.input_column, _INPUTS)}
+        if labelled:
+            self.names["target"] = wanted_names(data.target_column, _TARGETS)
+        if self.task_column not in (None, "file"):
+            self.names["task"] = wanted_names(self.task_column, ())
         self.expected = set(chain(*self.names.values()))
-        self.left_out = LeftOutColumns(self.expected)  # `_choose_column` speaks of these
         self.fields: tuple[str, ...] = ()  # of the present file
         self.chosen: dict[str, str] = {}  # its column for each role
 
@@ -74,7 +60,7 @@ class _RowBuilder:
         """Yield the records unchanged, choosing the columns anew at the start of each file."""
         for file, file_records in groupby(records, lambda record: record.file):
             # Records may embed their images, so only a few of those are read ahead.
-            ahead = list(islice(file_records, 32 if self.columns.with_image else None))
+            ahead = list(islice(file_records, 32 if self.with_image else None))
             self.fields = tuple(dict.fromkeys(name for record in ahead for name in record.fields))
             self.chosen = {role: self._choose_column(file, role) for role in self.names}
             yield from chain(ahead, file_records)  # noqa: B031
@@ -103,20 +89,24 @@ class _RowBuilder:
         for name, class_names in record.class_names.items():
             fields[column_key(name)] = dict(enumerate(class_names)).get(record.fields[name])
         cells = {role: (fields.get(name), name) for role, name in self.chosen.items()}
-        root, legacy = self.columns.media_root, self.columns.legacy
-        media = media_of(record, root, legacy) if self.columns.with_image else ()
-        if self.columns.with_image and list(map(type, media)) != [Picture]:
+        media = media_of(record, self.data) if self.with_image else ()
+        if self.with_image and list(map(type, media)) != [Picture]:
             raise ValueError("it needs one image, in a column named image")
-        row = Row(
-            input=_cell_text(*cells["input"]),
+        text = _cell_text(*cells["input"])
+        joined = with_columns(text, record, self.data.prompt_columns, PASSAGES)
+        if not isinstance(joined.prompt, str):
+            raise ValueError("a selector's row has no place for a system message")
+        read = (*self.chosen.values(), *(MEDIA_COLUMNS if media else ()))
+        return Row(
+            input=checked_text(joined.prompt, "its input"),
             answers=_parse_answers(*cells["target"]) if "target" in cells else (),
-            task=_cell_text(*cells["task"]) if "task" in cells else record.task(self.columns.task),
+            task=_cell_text(*cells["task"]) if "task" in cells else record.task(self.task_column),
             where=record.where,
             family=media[0].key if media else "",
             media=media,
+            columns={name: value for name, value in fields.items() if name not in read},
+            joined=tuple(map(column_key, joined.columns)),
         )
-        self.left_out.check(record, row)
-        return row
 
 
 def _parse_answers(value: Any, column: str) -> tuple[str, ...]:

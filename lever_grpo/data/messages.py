@@ -1,5 +1,6 @@
 """Turning the chat messages of other trainers' files into those that chat templates expect."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from lever_grpo.data.records import column_key
@@ -16,6 +17,8 @@ _SPELLINGS = {
 }
 _ROLES = {name: role for role, others in _SPELLINGS.items() for name in (role, *others)}
 _CALLING_ROLES = ("function_call", "tool_call")  # their content is a call, in JSON
+_LEARNING_MARKS = ("weight", "loss", "loss_scale", "train", "training")
+_THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _KEYS = {"role": "role", "from": "role", "content": "content", "value": "content"}
 
 
@@ -28,6 +31,23 @@ def standard_messages(conversation: Any) -> Any:
     if not isinstance(conversation, list) or all(map(_is_standard, conversation)):
         return conversation
     return [message for turn in conversation for message in _messages_of(turn)]
+
+
+def is_learnt(message: Mapping[str, Any]) -> bool:
+    """Return whether a reply is to be learnt, by OpenAI's, ms-swift's or Axolotl's mark.
+
+    Raises ValueError for a mark that is neither on nor off.
+    """
+    marks = {key: str(message[key]).lower() for key in _LEARNING_MARKS if key in message}
+    for key, mark in marks.items():
+        if mark not in ("0", "0.0", "false", "1", "1.0", "true"):
+            raise ValueError(f"a message has {key} {mark[:40]}, and only 0 and 1 are applied")
+    return not {"0", "0.0", "false"} & set(marks.values())
+
+
+def thought_of(message: Mapping[str, Any]) -> str:
+    """Return the thought that a reply has in a field of its own, or else nothing."""
+    return str(next(filter(None, map(message.get, _THOUGHT_FIELDS)), ""))
 
 
 def _is_standard(turn: Any) -> bool:
@@ -50,15 +70,10 @@ def _messages_of(turn: Any) -> list[Any]:
         return [{"role": _ROLES[speaker], "content": message[speaker]} for speaker in speakers]
     role = column_key(message.get("role"))
     if role in _CALLING_ROLES:
-        return [
-            {
-                "role": "assistant",
-                "content": "",
-                "tool_calls": tool_calls_in(message.get("content")),
-            }
-        ]
+        calls = tool_calls_in(message.get("content"))
+        return [message | {"role": "assistant", "content": "", "tool_calls": calls}]
     if role in _ROLES:
         message["role"] = _ROLES[role]
-    if calls := message.get("tool_calls"):
+    if calls := message.get("tool_calls") or message.pop("function_call", None):
         return [{"content": ""} | message | {"tool_calls": tool_calls_in(calls)}]
     return [message]

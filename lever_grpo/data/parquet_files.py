@@ -19,7 +19,7 @@ def parquet_records(path: Path) -> Iterator[Record]:
         file = parquet.ParquetFile(path)
         _check_row_groups(path, file.metadata)
         for where, row in locate_rows(path, _read_rows(path, file)):
-            yield Record(where, row, file=path)
+            yield Record(where, row, file=path, is_padded=True)
     except MemoryError:
         raise UserError(f"{path}: there is not enough memory to unpack its rows.") from None
     except (OSError, ValueError, NotImplementedError, OverflowError) as error:

@@ -195,11 +195,19 @@ def _safe_formats() -> list[str]:
 
 def _as_rgb(image: Image.Image) -> Image.Image:
     """Convert an image to 8-bit RGB, with white behind any transparent pixels."""
-    if image.mode.startswith("I") and np.asarray(image).max() > 255:  # `convert` would clip it
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode.startswith(("I", "F")):  # `convert` would clip it
+        image = Image.fromarray(_in_eight_bits(np.asarray(image)))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _in_eight_bits(values: np.ndarray) -> np.ndarray:
+    """Scale a scan by the number of bits that it uses, and signed or real values by their range."""
+    if values.dtype.kind != "f" and values.min() >= 0:
+        return (values >> max(int(values.max()).bit_length() - 8, 0)).astype(np.uint8)
+    values = np.nan_to_num(values, posinf=0, neginf=0).astype(float)
+    return (255 * (values - values.min()) / (np.ptp(values) or 1)).round().astype(np.uint8)
 
 
 def _as_png(image: Image.Image) -> bytes:

@@ -25,6 +25,7 @@ class Record:
     fields: Mapping[str, Any]
     class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by label column
     file: Path = Path()
+    is_padded: bool = False  # whether Arrow has given each object all the others' fields, as nulls
 
     def column(
         self, named: str | None, usual: Sequence[str], role: str, required: bool = True

@@ -2,8 +2,10 @@
 
 import hashlib
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from json.encoder import encode_basestring_ascii
+from typing import Any
 
 from lever_grpo.data.limits import MAX_FIELD
 from lever_grpo.data.media import Medium
@@ -21,11 +23,23 @@ class Row:
     media: tuple[Medium, ...] = ()
     set_name: str = ""  # of a held-out row, if its split has several named sets
     setup: str = ""  # what else makes it a question of its own, such as an environment's arguments
+    columns: Mapping[str, Any] = field(default_factory=dict)  # the others of its record
+    joined: tuple[str, ...] = ()  # the further columns that were put into its input
 
     @property
     def content(self) -> object:
         """The values that matter to training, from which the data's fingerprint is taken."""
         return self.input, self.answers, self.task, *self.media_keys
+
+    @property
+    def text(self) -> str:
+        """All that a model reads or is taught of the row."""
+        return "\n".join([self.input, *self.answers])
+
+    @property
+    def truth(self) -> object:
+        """A hashable value that differs between rows with other true answers."""
+        return frozenset(self.answers)
 
     @property
     def media_keys(self) -> list[str]:

@@ -78,7 +78,11 @@ def make_splits(
     pool = _ShuffledRows(train, settings.seed, counts_rows=settings.legacy)
     leaks = pool.drop(_hash_inputs([*(val or []), *(test or [])], settings.seed)).tolist()
     held_out = {}
-    for split, rows, limit in (("test", test, settings.max_test), ("val", val, settings.max_val)):
+    limits = {"test": settings.test_limit(is_given=test is not None), "val": settings.max_val}
+    for (split, limit), rows in zip(limits.items(), (test, val), strict=True):
+        if rows is not None and split == "test" and settings.max_test == "auto":
+            held_out[split] = given_test(rows, settings)
+            continue
         if rows is None:
             tasks = pool.by_task(pool.questions())
             taken = np.concatenate([pool.hold_out(task, split, limit, settings) for task in tasks])
@@ -95,6 +99,25 @@ def make_splits(
         raise UserError(f"{settings.train}: no training rows are left beside the held-out ones.")
     kept = pool.take("train", settings.max_train)
     return Splits(kept, held_out["val"], held_out["test"], [train[i].where for i in leaks])
+
+
+def given_test(rows: list[R], settings: Data) -> list[R]:
+    """Return the rows to score of a test split that was given. Unless capped, that is all.
+
+    Only a row with another's very prompt and truth is left out, since it adds no evidence.
+    """
+    if settings.max_test != "auto":
+        return subset(rows, "test", settings.max_test, settings.seed)
+    shuffled = []
+    for _, same in itertools.groupby(rows, lambda row: row.set_name):
+        in_set = _ShuffledRows(list(same), settings.seed)
+        shuffled += [in_set.rows[i] for i in in_set.in_turns(in_set.order)]
+    distinct = {(x.set_name, x.input, x.media, x.setup, x.truth): x for x in shuffled}
+    if len(distinct) < len(rows):
+        console.say(
+            f"The {len(rows):,} test rows hold {len(distinct):,} questions. Each is evaluated once."
+        )
+    return list(distinct.values())
 
 
 def subset(
@@ -159,9 +182,9 @@ class _ShuffledRows(Generic[R]):
             console.say(
                 f"Using {limit} of {count} {split} {unit} (data.max_{split}=null uses all)."
             )
-        chosen = self._in_turns(questions)[:limit]
+        chosen = self.in_turns(questions)[:limit]
         if split == "train" and has_repeats:
-            chosen = self._in_turns(
+            chosen = self.in_turns(
                 self.order[np.isin(self.hashes[self.order], self.hashes[chosen])]
             )
         elif split != "train" and len(np.unique(self.hashes[chosen])) < len(chosen):
@@ -178,7 +201,7 @@ class _ShuffledRows(Generic[R]):
         chosen = set(shuffled[: held_out_size(split, len(shuffled), None, data.train)])
         return related[[family in chosen for family in families]]
 
-    def _in_turns(self, indices: np.ndarray) -> np.ndarray:
+    def in_turns(self, indices: np.ndarray) -> np.ndarray:
         """Reorder indices of rows so that tasks take turns, and a cap leaves room for each."""
         tasks = self.by_task(indices)
         turns = np.concatenate([np.arange(len(task)) for task in tasks])

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import av
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from lever_grpo.data.limits import MAX_CLIP_FRAMES, MAX_PIXELS
 
@@ -35,16 +35,19 @@ def read_timeline(path: Path, key: str) -> Timeline:
     or untrue. Raises ValueError if the file is cut off or has too many frames.
     """
     with _open_video(path) as (container, stream):
-        packets = []
+        packets, decoded_at = [], []
         for packet in container.demux(stream):
             if packet.size and not packet.is_discard:
                 packets.append((packet.pts, packet.is_keyframe, packet.duration or 0))
+                decoded_at.append(packet.dts)
             if max(len(packets), stream.frames) > MAX_CLIP_FRAMES:
                 raise ValueError(f"{path} has more than the limit of {MAX_CLIP_FRAMES:,} frames")
         if not packets:
             raise ValueError(f"{path} has no frames")
-        # AVI numbers its packets in the order of decoding, which need not be that of showing.
-        if container.format.name == "avi" or any(stamp is None for stamp, _, _ in packets):
+        if container.format.name == "avi":  # whose clock is that of decoding, and not of showing
+            seconds = (np.array(decoded_at) - decoded_at[0]) * float(stream.time_base)
+            return Timeline(seconds, None, np.zeros(1))
+        if any(stamp is None for stamp, _, _ in packets):
             seconds = np.arange(len(packets)) / float(stream.average_rate or 25)
             return Timeline(seconds, None, np.zeros(1))
         stamps = np.unique([stamp for stamp, _, _ in packets])
@@ -58,22 +61,61 @@ def read_timeline(path: Path, key: str) -> Timeline:
 
 
 def read_frames(path: Path, key: str, wanted: Sequence[int]) -> Iterator[Image.Image]:
-    """Yield the frames with these rising numbers, upright, decoding each from its keyframe."""
-    _, stamps, keyframes = read_timeline(path, key)
-    with _open_video(path) as (container, stream):
-        frames, position = container.decode(stream), -1
-        for number in wanted:
-            passes_keyframe = ((keyframes > position + 1) & (keyframes <= number)).any()
-            if stamps is not None and passes_keyframe and container.format.name != "mpegts":
-                container.seek(int(stamps[number]), stream=stream)
-                frames = container.decode(stream)
-            for frame in frames:
-                position = position + 1 if stamps is None else np.searchsorted(stamps, frame.pts)
-                if position >= number:
-                    yield frame.to_image().rotate(frame.rotation, expand=True)
-                    break
+    """Yield the frames with these rising numbers, as a player shows them.
+
+    Each is decoded from its keyframe. If a seek misses it, the rest are decoded from the start.
+    """
+    timeline, done = read_timeline(path, key), 0
+    for seeks in (True, False) if timeline.stamps is not None else (False,):
+        with _open_video(path) as (container, stream):
+            for frame in _find_frames(container, stream, timeline, wanted[done:], seeks):
+                done += 1
+                yield _as_shown(frame, stream)
+        if done == len(wanted):
+            return
+    raise ValueError(f"{path} is damaged or cut off: frame {wanted[done]} can't be decoded")
+
+
+def _find_frames(
+    container: Any, stream: Any, timeline: Timeline, wanted: Sequence[int], seeks: bool
+) -> Iterator[Any]:
+    """Yield the wanted frames, up to the first that is not found."""
+    _, stamps, keyframes = timeline
+    frames, position = container.decode(stream), -1
+    for number in wanted:
+        earlier = keyframes[(keyframes > position + 1) & (keyframes <= number)]
+        # MPEG's streams have no index, and after a seek their frames may get wrong stamps.
+        if (
+            seeks
+            and stamps is not None
+            and len(earlier)
+            and not container.format.name.startswith("mpeg")
+        ):
+            container.seek(int(stamps[earlier.max()]), stream=stream)
+            frames = container.decode(stream)
+        for frame in frames:
+            if stamps is None or frame.pts is None:
+                position += 1
             else:
-                raise ValueError(f"{path} is damaged or cut off: frame {number} can't be decoded")
+                position = int(np.searchsorted(stamps, frame.pts))
+            if position >= number:
+                break
+        if position < number or (seeks and (position > number or frame.is_corrupt)):
+            return
+        yield frame
+
+
+def _as_shown(frame: Any, stream: Any) -> Image.Image:
+    """Return a frame with square pixels, and turned or mirrored as its display matrix says."""
+    image = frame.to_image()
+    width = round(image.width * (stream.sample_aspect_ratio or 1))
+    if 0 < width * image.height <= MAX_PIXELS:
+        image = image.resize((width, image.height))
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is not None:
+        a, b, _, c, d, *_ = np.frombuffer(matrix, np.int32).tolist()
+        image = ImageOps.flip(image) if a * d < b * c else image
+    return image.rotate(frame.rotation, expand=True)
 
 
 def _declared_seconds(container: Any, stream: Any) -> float:

@@ -30,7 +30,9 @@ def logprob_tolerance(context: RunContext, temperature: float | None = None) -> 
 
 def sampler_log_probs(rollouts: Sequence[Rollout]) -> torch.Tensor:
     """Return the sampler's log-probs of the actions that the policy chose, end to end: [chosen]."""
-    return torch.tensor([x for rollout in rollouts for x in rollout.at_chosen(rollout.log_probs)])
+    return torch.tensor(
+        [x for rollout in rollouts for x in rollout.at_chosen(rollout.policy_log_probs)]
+    )
 
 
 @dataclass

@@ -5,12 +5,14 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from functools import partial
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from lever_grpo.config.schema import Server
 from lever_grpo.errors import Unscorable, UserError
-from lever_grpo.runtime import console, shutdown
+from lever_grpo.runtime import console, secrets, shutdown
 from lever_grpo.runtime.extras import require
 from lever_grpo.runtime.recurring_warning import RecurringWarning
 
@@ -50,10 +52,16 @@ class Endpoint:
         self.settings = settings
         self.role = role
         self.openai = require("openai", extra="endpoint")
-        self._api_key = os.environ.get(settings.api_key_env)
+        url = secrets.revealed(settings.base_url)
+        self.is_openai = urlsplit(url)[:2] == ("https", "api.openai.com")
+        variable = settings.api_key_env or ("OPENAI_API_KEY" if self.is_openai else "")
+        secrets.declare(variable)
+        self._api_key = os.environ.get(variable)
+        account = dict.fromkeys(("OpenAI-Organization", "OpenAI-Project"), self.openai.Omit())
         self._client = self.openai.OpenAI(
-            base_url=settings.base_url,
+            base_url=url,
             api_key=self._api_key or "none",
+            default_headers=None if self.is_openai else account,
             timeout=settings.timeout,
             max_retries=settings.retries,
         )
@@ -63,28 +71,60 @@ class Endpoint:
         self._refused_options: dict[str, Exception] = {}
         self._warn_of_unscored = RecurringWarning()
 
+    @cached_property
+    def model(self) -> list[str | None]:
+        """The model's name, and the weights that it stands for if the server lists them."""
+        name = self.settings.name
+        with suppress(self.openai.OpenAIError, *_MALFORMED_REPLY_ERRORS):
+            listed = self._client.with_options(max_retries=0).models.list().data
+            return [name, *(x.root for x in listed if x.id == name and x.root != name)]
+        return [name]
+
+    def probe(self, api: str, system: str, user: str, **options: Any) -> object:
+        """Return the reply to a fixed request, which shows if another model takes the name."""
+        client, name = self._client.with_options(max_retries=0), self.settings.name
+        try:
+            if api == "chat":
+                messages = [{"role": "user", "content": f"{system}\n\n{user}"}]
+                reply = client.chat.completions.create(model=name, messages=messages, **options)
+            else:
+                reply = client.completions.create(model=name, prompt=user, **options)
+            choice = reply.choices[0]
+            text = choice.message.content if api == "chat" else choice.text
+            return reply.model, reply.system_fingerprint, text
+        except (self.openai.OpenAIError, *_MALFORMED_REPLY_ERRORS) as error:
+            return _status(error)
+
     def complete(self, prompt: str, **options: Any) -> Any:
         """Return the reply of the completions API."""
-        options |= {"model": self.settings.name, "prompt": prompt}
-        return self._send(lambda client: client.completions.create(**options))
+        body = {"prompt": prompt}
+        return self._create(lambda client: client.completions, body, options)
 
     def chat(self, system: str, user: str, **options: Any) -> Any:
-        """Return the chat API's choice. An option that the model refuses is left out from then on.
+        """Return the chat API's choice."""
+        messages = [{"role": "system", "content": system}, {"role": "user", "content": user}]
+        body = {"messages": messages}
+        return self._create(lambda client: client.chat.completions, body, options).choices[0]
+
+    def _create(self, api: _Request, body: dict[str, Any], options: dict[str, Any]) -> Any:
+        """Send a request. An option that the model refuses is left out from then on.
 
         OpenAI's reasoning models refuse `max_tokens` and `temperature`.
         """
-        messages = [{"role": "system", "content": system}, {"role": "user", "content": user}]
+        # vLLM and its like would apply the penalty in a checkpoint's generation config.
+        options = options if self.is_openai else {"repetition_penalty": 1.0} | options
         options = {name: options[name] for name in options if name not in self._refused_options}
-        body = {"model": self.settings.name, "messages": messages, **options}
+        arguments = {"model": self.settings.name, "extra_body": options, **body}
         try:
-            return self._send(lambda client: client.chat.completions.create(**body)).choices[0]
+            return self._send(lambda client: api(client).create(**arguments))
         except (self.openai.BadRequestError, self.openai.UnprocessableEntityError) as error:
-            refused = next((name for name in options if _refuses(str(error), name)), None)
+            optional = [x for x in options if "messages" in body or x == "repetition_penalty"]
+            refused = next((name for name in optional if _refuses(str(error), name)), None)
             if refused is None:
                 raise
             if self._refused_options.setdefault(refused, error) is error:  # one thread warns
                 console.warn(f"The {self.role} refuses {refused}, and is asked without it.")
-        return self.chat(system, user, **options)
+        return self._create(api, body, options)
 
     def run_concurrently(self, send_request: Callable[[Item], None], items: Sequence[Item]) -> None:
         """Call `send_request` on every item in a thread pool, and warn of the calls that failed.
@@ -186,6 +226,11 @@ class Endpoint:
         if unreachable and self._last_answered is None:
             raise Unscorable(f"{self._subject} can't be reached: {self._quote(error)}") from None
         # Time-outs end last, so a healthy server can give as many in a row as there are workers.
+        if _status(error) in (401, 403) and not (self._api_key or self.settings.api_key_env):
+            raise UserError(
+                f"{self._subject} wants a key: {self._quote(error)} Name the variable that holds "
+                f"it with {'judge' if self.role == 'judge' else 'model'}.api_key_env."
+            ) from None
         if refused or self._consecutive_failures >= max(3 * self.settings.concurrency, 16):
             raise (UserError if refused else Unscorable)(
                 f"{self._subject} keeps failing: {self._quote(error)} "

@@ -34,15 +34,22 @@ def fingerprint(name: str) -> dict[str, str]:
 
 def hash_file(path: Path) -> str:
     """Return a hash of all of a file's bytes."""
-    return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def hash_folder(folder: Path) -> str:
+    """Return a hash of a model's weights, and of the settings and vocabularies beside them."""
+    texts = (x for x in folder.iterdir() if x.suffix in (".json", ".txt", ".jinja", ".model"))
+    return digest(fingerprint(str(folder)), {path.name: hash_file(path) for path in texts})
 
 
 def _local_folder(name: str) -> Path | None:
     """Return the folder that a model loads from, which for a Hub name is in the Hub's cache."""
-    from transformers.utils import cached_file  # slow to import
-
     if Path(name).is_dir():
         return Path(name)
+    from transformers.utils import cached_file  # slow to import
+
     try:
         return Path(str(cached_file(name, "config.json", local_files_only=True))).parent
     except (OSError, ValueError):

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lever_grpo.core.seeds import digest
 from lever_grpo.errors import UserError
+from lever_grpo.models.fingerprint import hash_folder
 
 # `generate` needs values for these. Any other setting can be None.
 _GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "use_cache": True}
@@ -47,14 +47,13 @@ def silence_warnings() -> Iterator[None]:
 def identity(name: str) -> str:
     """Return a string that identifies the model's weights, for use in cache keys.
 
-    For a folder, it is a hash of the files' names, sizes and modification times. For a model of the
-    Hub, it is the name and the commit.
+    For a folder, it is a hash of the files' content. For a model of the Hub, it is the name and
+    the commit.
     """
     from transformers.utils import cached_file
 
     if Path(name).is_dir():
-        files = sorted(file for file in Path(name).iterdir() if file.is_file())
-        return digest([(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
+        return hash_folder(Path(name))
     try:
         snapshot = Path(str(cached_file(name, "config.json"))).parent.name
     except (OSError, ValueError) as error:

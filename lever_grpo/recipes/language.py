@@ -2,6 +2,7 @@
 
 from datetime import date
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from lever_grpo.config.language import LanguageConfig
 from lever_grpo.data.collector import collector_paused
 from lever_grpo.data.conversations import ChatRow
-from lever_grpo.data.splits import Splits, data_changed_error, make_splits, subset
+from lever_grpo.data.splits import Splits, data_changed_error, given_test, make_splits
 from lever_grpo.diagnostics.checks import episodes
 from lever_grpo.diagnostics.checks.boundary import boundary_leak
 from lever_grpo.diagnostics.checks.template import template_mismatch
@@ -36,6 +37,7 @@ from lever_grpo.tasks.chat.rewards import Rewards
 from lever_grpo.tasks.chat.spec import TaskSpec, spec_for
 from lever_grpo.tasks.chat.task import ChatTask
 from lever_grpo.tasks.chat.trained import TrainedChatModel
+from lever_grpo.tasks.chat.used_columns import check_rows
 from lever_grpo.tasks.environment import Environment
 from lever_grpo.tasks.episodes.environment import EpisodeEnvironment
 from lever_grpo.tasks.episodes.spec import for_episodes, with_environment_reward
@@ -72,8 +74,10 @@ def load_task(config: LanguageConfig, device: torch.device) -> tuple[ModelSource
     """Load the task to train on, and all of the model but its weights."""
     today = ranks.on_rank_zero(lambda: start_date(config))
     spec = _spec(config, device)
-    splits = _read_splits(config, spec)
+    rows = _read_rows(config, spec)
     rewards = _rewards(config, spec, device)
+    check_rows([*chain(*rows.values())], config, spec, rewards)
+    splits = make_splits(rows["train"], rows.get("val"), rows.get("test"), config.data)
     return _source_and_task(config, spec, splits, rewards, config.init_from, today)
 
 
@@ -95,18 +99,22 @@ def reopen(
 ) -> tuple[LanguagePolicy, ChatTask]:
     """Load a finished run's policy or else the untrained one, and a task with the test data."""
     spec, data = _spec(config, device), config.data
+    rewards = _rewards(config, spec, device)
     if data.test:
-        test = subset(spec.read(data.test, "test", data), "test", data.max_test, data.seed)
+        rows = {"test": spec.read(data.test, "test", data)}
+        check_rows(rows["test"], config, spec, rewards)
+        test = given_test(rows["test"], data)
     else:
-        splits = _read_splits(config, spec)
-        if export and splits.fingerprint != export.fingerprint:
+        rows = _read_rows(config, spec)
+        splits = make_splits(rows["train"], rows.get("val"), rows.get("test"), data)
+        if export and not export.was_trained_on(splits.fingerprint):
             raise data_changed_error(data)
         test = splits.test
     start, today = (export.path, export.date) if export else (config.init_from, None)
-    rewards = _rewards(config, spec, device)
     source, task = _source_and_task(config, spec, Splits([], [], test), rewards, start, today)
     policy = source.policy(device, trains=False)
-    fix_rotary_factors(policy.model, task.longest_sequence)
+    in_training = export.longest_sequence if export else 0
+    fix_rotary_factors(policy.model, max(task.longest_sequence, in_training))
     return policy, task
 
 
@@ -124,11 +132,13 @@ def load(config: LanguageConfig, export: Path, device: torch.device) -> TrainedC
 
     Its user's code is loaded only if that has tools or an environment, and only to generate.
     """
-    source = ModelSource(config, export, today=Export(export).date)
+    stored = Export(export)
+    source = ModelSource(config, export, today=stored.date)
     spec = custom.SPEC if config.data.is_own_task else spec_for(config, device)
     spec, policy = for_episodes(spec, config), source.policy(device, trains=False)
     sampler, environment_for = _sampler(config, policy), partial(_environment, policy, spec.toolbox)
-    return TrainedChatModel(config, spec, policy, sampler, environment_for, source.prompt_limit)
+    lengths = source.prompt_limit, stored.longest_sequence
+    return TrainedChatModel(config, spec, policy, sampler, environment_for, *lengths)
 
 
 def _sampler(
@@ -183,8 +193,8 @@ def _rewards(config: LanguageConfig, spec: TaskSpec, device: torch.device) -> Re
     return Rewards(settings, {**spec.rewards, "judge": judge, **models})
 
 
-def _read_splits(config: LanguageConfig, spec: TaskSpec) -> Splits[ChatRow]:
-    """Read the data, or generate sample data, and divide it into the three splits."""
+def _read_rows(config: LanguageConfig, spec: TaskSpec) -> dict[str, list[ChatRow]]:
+    """Read the data, or generate sample data, and return the rows of each split that it has."""
     data, rows = config.data, spec.read_splits(config.data)
     if data.train is None:
         if not (data.is_own_task or config.environment.factory):
@@ -193,4 +203,4 @@ def _read_splits(config: LanguageConfig, spec: TaskSpec) -> Splits[ChatRow]:
     if set(config.reward.functions) <= set(spec.rewards):
         for row in (row for split in rows.values() for row in split if row.needs_judge):
             raise UserError(f"{row.where}: it has no reference answer, so it needs the LLM judge.")
-    return make_splits(rows["train"], rows.get("val"), rows.get("test"), data)
+    return rows

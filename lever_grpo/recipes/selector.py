@@ -7,6 +7,7 @@ import torch
 
 from lever_grpo.config.functions import bind
 from lever_grpo.config.selector import SelectorConfig
+from lever_grpo.core.seeds import seeded_globals
 from lever_grpo.data.splits import Splits
 from lever_grpo.data.tensors import read_matrix
 from lever_grpo.diagnostics.doctor import PolicyChecks
@@ -74,7 +75,7 @@ def reopen(
     policy = _make_policy(config, bank, export.path).to(device)
     if bank.rows is None:
         task = StoredTask(config, bank, _bind_reward(config))
-        if task.fingerprint != export.fingerprint:
+        if not export.was_trained_on(task.fingerprint):
             raise UserError(f"{config.data.rollouts} no longer gives the run's held-out queries.")
         return policy, task
     sources = RowSources(config, _bind_reward(config), device)
@@ -103,7 +104,8 @@ def load(config: SelectorConfig, export: Path, device: torch.device) -> TrainedS
 def _stored_task(config: SelectorConfig) -> StoredTask:
     """Build the task whose embeddings and rewarded selections all come from files."""
     reward, embeddings = _bind_reward(config), read_matrix(Path(str(config.data.embeddings)))
-    return StoredTask(config, bank_from_embeddings(embeddings), reward)
+    with seeded_globals(config.seed):
+        return StoredTask(config, bank_from_embeddings(embeddings), reward)
 
 
 def _make_policy(config: SelectorConfig, bank: Bank, export: Path | None) -> SelectorPolicy:

@@ -70,7 +70,7 @@ class RunContext:
     def predict(self, examples: Sequence[Any], name: str = "policy") -> list[Prediction]:
         """Evaluate the baseline with this name, or else the policy. Ranks share the examples."""
         predictor = self.task.baselines().get(name) or self._evaluate
-        with self.sampling(), seeded_globals("evaluation", ranks.rank()):
+        with self.sampling(), seeded_globals("evaluation"):
             predictions = self.split_sampling(predictor, examples)
         if not any(prediction.scores for prediction in predictions):
             raise Unscorable(f"None of the {len(predictions)} held-out examples could be scored.")

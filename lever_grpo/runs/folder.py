@@ -11,14 +11,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from lever_grpo.config.parse import with_defaults
-from lever_grpo.config.paths import code_stamps, file_stamps
 from lever_grpo.config.schema import Config
 from lever_grpo.core.rollouts import Prediction
 from lever_grpo.data import files
 from lever_grpo.data.json_files import parse_json
 from lever_grpo.data.text_files import read_utf8
 from lever_grpo.errors import UserError
+from lever_grpo.runs.inputs import input_hashes
+from lever_grpo.runs.migration import migrated
 from lever_grpo.runs.model_record import model_fingerprints
 from lever_grpo.runs.settings_file import (
     FORMAT_VERSION,
@@ -69,7 +69,7 @@ class RunFolder:
                 stack.callback(os.close, handle := os.open(self.path, os.O_RDONLY))
                 fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise UserError(f"Another process is still training in {self.path}.") from None
+                raise UserError(f"Another process is still working in {self.path}.") from None
             except (ImportError, OSError):
                 pass
             yield
@@ -80,7 +80,8 @@ class RunFolder:
 
     def has_results(self) -> bool:
         """Return whether the folder has metrics, predictions, checkpoints or an export."""
-        return any((self.path / name).exists() for name in _RESULTS)
+        paths = (self.path / name for name in _RESULTS)
+        return any(path.is_file() or any(path.glob("[!.]*")) for path in paths)
 
     def check_free(self, overwrite: bool) -> None:
         """Raise `UserError` if a new run here would replace files that it may not.
@@ -110,10 +111,11 @@ class RunFolder:
         for name in ("", "checkpoints", "predictions"):
             files.remove_partial_files(self.path / name)
 
-    def copy_from(self, other: "RunFolder") -> None:
+    def copy_from(self, other: "RunFolder", with_predictions: bool) -> None:
         """Copy another run's results here without its record, so that this run has its own id."""
         for name in _RESULTS:
-            if (source := other.path / name).exists():
+            source = other.path / name
+            if source.exists() and (with_predictions or name != "predictions"):
                 with files.atomic_write(self.path / name) as tmp:
                     (shutil.copytree if source.is_dir() else shutil.copy)(source, tmp)
 
@@ -131,8 +133,7 @@ class RunFolder:
             "models": model_fingerprints(config) if fingerprint else {},  # and they are loaded
             "job": source.sweep_job.number if source.sweep_job else previous.get("job"),
             "launch": source.launch_id,
-            "files": file_stamps(config_to_dict(config)),
-            "code": code_stamps(config_to_dict(config)),
+            "inputs": input_hashes(config_to_dict(config)),
             **facts,
             "config": config_to_dict(config),
         }
@@ -147,7 +148,7 @@ class RunFolder:
 
     def settings(self) -> dict[str, Any]:
         """Return the run's stored config, with today's defaults for the keys added since."""
-        return with_defaults(self.record()["config"])
+        return migrated(self.record()["config"])
 
     def logged_steps(self) -> list[dict[str, Any]]:
         """Return the lines of metrics.jsonl, without a last one that a crash has cut short."""
@@ -185,6 +186,11 @@ class RunFolder:
         """Delete the predictions of the stage or baseline `name`, on every split."""
         for path in self.path.glob(f"predictions/{name}.*.jsonl"):
             path.unlink()
+
+    def forget_summary(self) -> None:
+        """Delete the summary and the report, which no longer hold once the run goes on."""
+        for name in ("summary.json", "report.html"):
+            files.remove(self.path / name)
 
     def checkpoint(self, stage: str) -> Path:
         """Return the path of a stage's checkpoint, which may not exist yet."""

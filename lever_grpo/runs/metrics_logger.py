@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pytorch_lightning.loggers import Logger
@@ -14,7 +14,7 @@ from lever_grpo.data.files import flush, write_jsonl
 from lever_grpo.runs.folder import RunFolder, SweepJob
 from lever_grpo.runs.settings_file import FORMAT_VERSION, config_to_dict
 from lever_grpo.runs.tracking import Tracker
-from lever_grpo.runtime import console, ranks
+from lever_grpo.runtime import ranks
 
 
 class MetricsLogger:
@@ -42,12 +42,12 @@ class MetricsLogger:
             # A new run has lines already if it took its pretraining from another job.
             for line in [] if config.resume else folder.logged_steps():
                 step, _ = line.pop("step"), line.pop("format_version")
-                self.tracker.log(line, step)
+                self.tracker.log(line, step, "step")
 
     @property
     def loggers(self) -> list[Logger]:
         """All of the run's Lightning loggers."""
-        return [*([self.tracker.logger] if self.tracker else []), *self.others]
+        return [*(self.tracker.loggers if self.tracker else ()), *self.others]
 
     def rewind(self, step: int) -> None:
         """Drop the lines after `step` from metrics.jsonl, since a resumed run makes them again."""
@@ -61,12 +61,14 @@ class MetricsLogger:
             line[key] = value if value is None or math.isfinite(value) else None
         with self.folder.metrics.open("a") as file:
             file.write(json.dumps(line) + "\n")
-        self._call_tracker(Tracker.log, {"stage": stage, **metrics}, step)
+        if self.tracker:
+            self.tracker.log({"stage": stage, **metrics}, step, "step")
         self._log_to_others(metrics, step)
 
     def log_table(self, name: str, rows: Sequence[Mapping[str, Any]], step: int) -> None:
         """Log a table to W&B."""
-        self._call_tracker(Tracker.log_rows, name, rows, step)
+        if self.tracker:
+            self.tracker.log_rows(name, rows, step)
 
     def flush(self) -> None:
         """Force the logs onto the disk."""
@@ -79,30 +81,18 @@ class MetricsLogger:
     ) -> None:
         """Log an evaluation's metrics under `name`, and a table of its first `rows` to W&B."""
         named = {f"{name}/{key}": value for key, value in metrics.items()}
-        self._call_tracker(Tracker.log, named, step)
         self._log_to_others(named, step)
-        self._call_tracker(Tracker.log_examples, f"{name}/samples", rows, step)
+        if self.tracker:
+            self.tracker.log(named, step, named)
+            self.tracker.log_examples(f"{name}/samples", rows, step)
 
     def close(self, summary: Mapping[str, Any]) -> None:
         """Send the run's summary to W&B, and end every logger's run."""
-        self._call_tracker(Tracker.finish, summary)
+        if self.tracker:
+            self.tracker.finish(summary)
         for logger in self.others:
             logger.finalize("success" if summary["status"] == "finished" else "failed")
 
     def _log_to_others(self, metrics: Mapping[str, Any], step: int) -> None:
         for logger in self.others if ranks.rank() == 0 else ():
             logger.log_metrics({name: x for name, x in metrics.items() if x is not None}, step)
-
-    def _call_tracker(self, method: Callable[..., None], *arguments: Any) -> None:
-        """Call a `Tracker` method, if there is a tracker. If it fails, warn and stop using W&B.
-
-        W&B's own process may die: SLURM's SIGTERM reaches it too, before the run has saved.
-        """
-        if self.tracker is None:
-            return
-        try:
-            method(self.tracker, *arguments)
-        except Exception as error:  # W&B raises many types for a lost connection
-            console.warn(f"W&B has failed, and the run goes on without it: {error!r}")
-            self.tracker.abandon()
-            self.tracker = None

@@ -7,10 +7,6 @@ from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
-
 from lever_grpo.core.estimates import (
     Estimate,
     estimate,
@@ -22,6 +18,7 @@ from lever_grpo.core.estimates import (
 )
 from lever_grpo.core.rollouts import Prediction
 from lever_grpo.runs.breakdowns import TextTable, breakdowns, sampled_names
+from lever_grpo.runtime import console
 from lever_grpo.tasks.protocol import Task
 
 _PACKAGES = ("lever-grpo", "torch", "transformers", "peft", "pytorch-lightning", "hydra-core")
@@ -55,24 +52,28 @@ class Results:
             "scored_by": self.task and self.task.scored_by,
             "seed": seed,
             "data_fingerprint": self.task and self.task.fingerprint,
+            "identity": self.task and self.task.identity,
             "versions": _package_versions(),
         }
 
     def show(self) -> None:
         """Print the tables of test scores, and what GRPO changed, in the terminal."""
         assert self.task is not None
-        console = Console(markup=False, highlight=False, emoji=False)
-        console.print(self._main_table())
+        console.show_table(self._main_table())
         if self.task.headline:
-            console.print(self._headline_table(self.task.headline))
-        for title, (headers, *rows) in self.breakdowns().items():
-            table = _empty_table(*headers[1:])
-            for row in rows:
-                table.add_row(*row)
-            console.print(f"{title}, with 95% intervals:", table)
+            console.show_table(self._headline_table(self.task.headline))
+        for title, table in self.breakdowns().items():
+            console.show(f"{title}, with 95% intervals:")
+            console.show_table(table)
         count = len(next(iter(self.test.values())))
         lines = [f"{count} test examples. Scores are {self.task.scored_by}.", *self.verdict()]
-        console.print("\n".join(lines), soft_wrap=True)
+        console.show("\n".join(lines))
+
+    def card_scores(self) -> dict[str, dict[str, float]]:
+        """Return each entry's main test scores and number of examples, for a model card."""
+        names = (*self.scores, "examples")
+        test = self._summarise(self.test)
+        return {self.titles.get(x, x): {name: test[x][name] for name in names} for x in test}
 
     def breakdowns(self) -> dict[str, TextTable]:
         """Return the tables of the scores by sampling and of each named test set, by title."""
@@ -111,6 +112,13 @@ class Results:
             for stage in self.stages.values()
             if _is_undone(stage)
         ]
+        for entry, rows in self.test.items():
+            scored = sum(bool(row.scores) for row in rows)
+            if scored < len(rows):
+                lines.append(
+                    f"Only {scored} of {len(rows)} test examples have a score for "
+                    f"{self.titles.get(entry, entry)}. The rest count as wrong, and have no reward."
+                )
         for score in (*self.scores, *sampled_names(self.test.get("grpo", []))):
             if gain := self.gain(score):
                 change = format_gain(gain, score)
@@ -127,30 +135,28 @@ class Results:
         """Return the task's metrics for each entry's predictions."""
         return {entry: self.task.summarise(rows) for entry, rows in entries.items() if self.task}
 
-    def _main_table(self) -> Table:
+    def _main_table(self) -> TextTable:
         """Return a table with a row of scores for each entry, and an interval for the first."""
         (first, *others), val = self.scores, self._summarise(self.val)
-        headers = [f"test {first}", "95% interval", *(f"test {score}" for score in others)]
-        table = _empty_table(*headers, *[f"val {first}"] * bool(val))
+        headers = ["", f"test {first}", "95% interval", *(f"test {score}" for score in others)]
+        table = [headers + [f"val {first}"] * bool(val)]
         for entry in self.test:
             leading = self.estimate(entry, first)
-            table.add_row(
+            row = [
                 self.titles.get(entry, entry),
                 format_score(leading.mean, first),
                 f"{format_score(leading.low, first)} to {format_score(leading.high, first)}",
                 *(format_score(self.estimate(entry, score).mean, score) for score in others),
-                *([format_score(val[entry][first], first)] if val else []),
-            )
+            ]
+            table.append([*row, format_score(val[entry][first], first)] if val else row)
         return table
 
-    def _headline_table(self, names: Sequence[str]) -> Table:
+    def _headline_table(self, names: Sequence[str]) -> TextTable:
         """Return a table of the named test metrics, with a column for each entry."""
         test = self._summarise(self.test)
-        table = _empty_table(*(self.titles.get(entry, entry) for entry in test))
-        for name in names:
-            if all(name in metrics for metrics in test.values()):
-                table.add_row(name, *(f"{metrics[name]:.3g}" for metrics in test.values()))
-        return table
+        shared = [name for name in names if all(name in metrics for metrics in test.values())]
+        rows = [[name, *(f"{metrics[name]:.3g}" for metrics in test.values())] for name in shared]
+        return [["", *(self.titles.get(entry, entry) for entry in test)], *rows]
 
 
 def format_gain(gain: Estimate, score: str) -> str:
@@ -163,13 +169,6 @@ def format_gain(gain: Estimate, score: str) -> str:
 def _is_undone(stage: dict[str, Any]) -> bool:
     """Say whether validation has kept the weights that a stage began with."""
     return bool(stage.get("kept_step") == stage.get("first_step", 0))
-
-
-def _empty_table(*headers: str) -> Table:
-    """Return a table with an unnamed first column, and a right-aligned one for each header."""
-    # In a narrow terminal the headers are folded, since two names that are cut may look alike.
-    columns = (Column(name, justify="right", overflow="fold") for name in headers)
-    return Table(Column(no_wrap=True), *columns, box=box.SIMPLE_HEAD)
 
 
 def _package_versions() -> dict[str, str]:

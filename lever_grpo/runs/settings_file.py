@@ -5,11 +5,11 @@ from typing import Any
 
 import yaml
 
-from lever_grpo.config.parse import with_defaults
 from lever_grpo.config.schema import Config
 from lever_grpo.data import files
 from lever_grpo.data.text_files import read_utf8
 from lever_grpo.errors import UserError
+from lever_grpo.runs.migration import migrated
 
 FORMAT_VERSION = 1  # of all that a run folder holds
 
@@ -22,7 +22,7 @@ def stored_settings(path: str) -> dict[str, Any] | None:
     root = Path(path).expanduser()
     paths = (root / "config.yaml", root / "lever_grpo.yaml", root / "export" / "lever_grpo.yaml")
     file = next(filter(Path.is_file, paths), None)
-    return with_defaults(read_settings(file)["config"]) if file else None
+    return migrated(read_settings(file)["config"]) if file else None
 
 
 def config_to_dict(config: Config) -> dict[str, Any]:

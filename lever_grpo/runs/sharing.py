@@ -7,11 +7,13 @@ from typing import Any
 
 from lever_grpo.config.keys import flatten, is_within
 from lever_grpo.config.markers import GrpoOnly, Incidental
-from lever_grpo.config.parse import keys_with, with_defaults
+from lever_grpo.config.parse import keys_with
 from lever_grpo.data import files
 from lever_grpo.errors import UserError
 from lever_grpo.runs import checkpoints
 from lever_grpo.runs.folder import RunFolder
+from lever_grpo.runs.inputs import Inputs
+from lever_grpo.runs.migration import migrated
 
 
 def result_settings(settings: Mapping[str, Any], without: Sequence[str] = ()) -> dict[str, Any]:
@@ -20,11 +22,11 @@ def result_settings(settings: Mapping[str, Any], without: Sequence[str] = ()) ->
     return {key: value for key, value in flatten(settings).items() if not is_within(key, excluded)}
 
 
-def input_stamps(record: Mapping[str, Any]) -> dict[str, str]:
-    """Return the stamps of a run's files, with that of a function's code in place of its file's."""
-    code = record.get("code", {})
-    sources = {name.rpartition(":")[0] for name in code}
-    return {name: x for name, x in record.get("files", {}).items() if name not in sources} | code
+def content_settings(
+    settings: Mapping[str, Any], inputs: Inputs, without: Sequence[str] = ()
+) -> dict[str, Any]:
+    """Return `result_settings`, with the hashes of files and code in the place of their names."""
+    return {key: inputs.get(key, x) for key, x in result_settings(settings, without).items()}
 
 
 def reuse_pretraining(folder: RunFolder, sweep: Path) -> RunFolder | None:
@@ -47,9 +49,9 @@ def reuse_pretraining(folder: RunFolder, sweep: Path) -> RunFolder | None:
 def _inputs_before_grpo(folder: RunFolder) -> object:
     """Return the settings and data that decide everything a run does before GRPO."""
     record = folder.record()
-    settings = with_defaults(record["config"])
-    data = record.get("data_fingerprint"), input_stamps(record)
-    shared = result_settings(settings, without=keys_with(GrpoOnly))
+    settings = migrated(record["config"])
+    data = record.get("data_fingerprint"), record.get("identity"), record.get("models")
+    shared = content_settings(settings, record.get("inputs", {}), without=keys_with(GrpoOnly))
     return shared, settings["doctor"], settings["grpo"]["group_size"], data
 
 

@@ -14,10 +14,12 @@ from lever_grpo.runs.settings_file import FORMAT_VERSION
 
 @dataclass(frozen=True)
 class SweepRecord:
-    """A sweep's latest settings, which its earlier jobs lack, and the arms that it ran as one."""
+    """A sweep's latest settings, which its earlier jobs lack, and the jobs that it has planned."""
 
+    folder: Path
     settings: Sweep
     identical_arms: list[str] = field(default_factory=list)  # a sentence for each set of them
+    jobs: dict[str, tuple[str, int]] = field(default_factory=dict)  # the arm and seed, by folder
 
     @classmethod
     def of(cls, run: RunFolder) -> Self:
@@ -27,10 +29,24 @@ class SweepRecord:
             if (path := folder / "sweep.json").is_file() and (folder / "multirun.yaml").is_file():
                 stored = parse_json(read_utf8(path), path)
                 files.check_version(stored, FORMAT_VERSION, path)
-                return cls(Sweep(**own | stored["settings"]), stored["identical_arms"])
-        return cls(Sweep(**own))
+                settings = Sweep(**own | stored["settings"])
+                return cls(folder, settings, stored["identical_arms"], stored.get("jobs", {}))
+        return cls(run.path, Sweep(**own))
 
-    def write(self, folder: Path) -> None:
-        """Write the record into a multirun's folder."""
-        content = {"settings": self.settings.model_dump(), "identical_arms": self.identical_arms}
-        files.write_json(folder / "sweep.json", {"format_version": FORMAT_VERSION, **content})
+    def missing(self) -> dict[str, list[int]]:
+        """Return the seeds of each arm whose jobs have not begun to train."""
+        seeds: dict[str, list[int]] = {}
+        for name, (arm, seed) in self.jobs.items():
+            if not RunFolder(self.folder / name).has_results():
+                seeds.setdefault(arm, []).append(seed)
+        return seeds
+
+    def write(self) -> None:
+        """Write the record into the multirun's folder."""
+        content = {
+            "format_version": FORMAT_VERSION,
+            "settings": self.settings.model_dump(),
+            "identical_arms": self.identical_arms,
+            "jobs": self.jobs,
+        }
+        files.write_json(self.folder / "sweep.json", content)

@@ -1,26 +1,31 @@
-"""Logging to Weights & Biases, through Lightning's logger."""
+"""Logging to Weights & Biases, whose failure never ends a run."""
 
 import contextlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from pytorch_lightning.loggers import WandbLogger
+from pytorch_lightning.loggers import Logger, WandbLogger
 
 from lever_grpo.config.keys import flatten
 from lever_grpo.config.schema import Wandb
 from lever_grpo.core.rollouts import SAMPLES, Prediction
-from lever_grpo.errors import UserError
+from lever_grpo.core.seeds import digest
 from lever_grpo.runs.folder import SweepJob
 from lever_grpo.runtime import console
 
 Lines = dict[str, tuple[list[float], list[float]]]  # by name: the x and the y of each point
+_STEP = "trainer/global_step"
+_LONGEST_TAG = 64  # characters; W&B refuses a longer one
 
 
 class Tracker:
-    """One W&B run that covers both stages. It goes offline instead of waiting for a login."""
+    """One W&B run that covers both stages. It goes offline instead of waiting for a login.
+
+    A run that the user has started is left alone.
+    """
 
     def __init__(
         self,
@@ -34,36 +39,51 @@ class Tracker:
         import wandb  # slow, and not needed with logger=none
 
         self.examples = settings.examples
-        mode = _mode(settings)
+        self.run: Any = None  # once W&B has failed
+        self._has_users_run = wandb.run is not None
+        # W&B can't take a step back, so what it has been sent is noted for a resumed run.
+        self._sent_file = folder / "wandb" / f"sent-{run_id}.txt"
+        self._sent = set(self._sent_file.read_text().split() if self._sent_file.exists() else ())
         if sweep_job:
-            name, group = (
-                settings.name or sweep_job.name or None,
-                settings.group or sweep_job.sweep.name,
-            )
-            settings = settings.model_copy(update={"name": name, "group": group})
-        try:
+            name, group = settings.name or sweep_job.name, settings.group or sweep_job.sweep.name
+            settings = settings.model_copy(update={"name": name or None, "group": group})
+        tags = [*filter(None, os.environ.get("WANDB_TAGS", "").split(",")), *settings.tags]
+        with self._surviving_failure():
+            mode = _mode(settings)
             self.run = wandb.init(
                 dir=folder,
                 id=run_id,
                 mode=mode,
                 resume="allow",  # offline too, or syncing a later part would replace the first
+                reinit="create_new" if self._has_users_run else "default",
                 config={**config, **flatten(config)} if sweep_job else dict(config),
                 job_type=job_type,
+                tags=[*dict.fromkeys(tag[:_LONGEST_TAG] for tag in tags if tag)],
                 settings=wandb.Settings(silent=mode != "online", console="off"),
-                **settings.model_dump(include={"project", "entity", "name", "group", "tags"}),
+                **settings.model_dump(include={"project", "entity", "name", "group"}),
             )
-        except wandb.Error as error:
-            raise UserError(f"W&B did not start: {error} Try logger.offline=true.") from None
-        self.run.define_metric("*", step_metric="trainer/global_step")
-        self.logger = WandbLogger(experiment=self.run)
-        if mode == "offline":
-            run_dir = Path(self.run.dir).parent
-            console.say(f"W&B is offline. To upload later: wandb login, then wandb sync {run_dir}")
+            self.run.define_metric("*", step_metric=_STEP)
+            if mode == "offline":
+                path = Path(self.run.dir).parent
+                console.say(f"W&B is offline. To upload later: wandb login, then wandb sync {path}")
 
-    def log(self, metrics: Mapping[str, Any], step: int) -> None:
-        """Log the metrics that are not None at `step`."""
-        present = {key: value for key, value in metrics.items() if value is not None}
-        self.logger.log_metrics(present, step)
+    @property
+    def loggers(self) -> list[Logger]:
+        """The run as Lightning's logger, for callbacks, unless W&B has failed."""
+        return [_CallbackLogger(self)] if self.run else []
+
+    def log(self, metrics: Mapping[str, Any], step: int, identity: object = None) -> None:
+        """Log the metrics that are not None at `step`, unless that step has had these already.
+
+        `identity` says whether it has, and is by default the metrics' names.
+        """
+        key = digest(step, identity or sorted(metrics))[:16]
+        if self.run and key not in self._sent:
+            with self._surviving_failure():
+                self.run.log({k: x for k, x in metrics.items() if x is not None} | {_STEP: step})
+                self._sent_file.parent.mkdir(exist_ok=True)
+                with self._sent_file.open("a") as file:
+                    print(key, file=file)
 
     def log_examples(self, name: str, predictions: Sequence[Prediction], step: int) -> None:
         """Log the first `logger.examples` predictions as the table `name`."""
@@ -76,10 +96,9 @@ class Tracker:
 
     def log_rows(self, name: str, rows: Sequence[Mapping[str, Any]], step: int) -> None:
         """Log any rows as the table `name`, with a column for each key that one of them has."""
-        if rows:
-            columns = list(dict.fromkeys(key for row in rows for key in row))
-            data = [[row.get(column) for column in columns] for row in rows]
-            self.logger.log_table(name, columns=columns, data=data, step=step)
+        if self.run and rows:
+            with self._surviving_failure():
+                self.log({name: _table(rows)}, step)
 
     def finish_with(
         self,
@@ -89,32 +108,65 @@ class Tracker:
         """Log tables by name, and line charts by the names of their y and x. Then end the run."""
         import wandb
 
-        logged: dict[str, Any] = {
-            name: wandb.Table([*rows[0]], [[*row.values()] for row in rows])
-            for name, rows in tables.items()
-        }
-        for (y, x), lines in charts.items():
-            xs, ys = zip(*lines.values(), strict=True)
-            logged[f"{y} by {x}"] = wandb.plot.line_series([*xs], [*ys], [*lines], y, xname=x)
-        self.run.log(logged)
-        self.run.finish()
+        if self.run is None:
+            return
+        with self._surviving_failure():
+            logged: dict[str, Any] = {name: _table(rows) for name, rows in tables.items()}
+            for (y, x), lines in charts.items():
+                xs, ys = zip(*lines.values(), strict=True)
+                logged[f"{y} by {x}"] = wandb.plot.line_series([*xs], [*ys], [*lines], y, xname=x)
+            self.run.log(logged)
+            self.run.finish()
 
     def finish(self, summary: Mapping[str, Any]) -> None:
         """Log the run's status, scores and findings, and end the W&B run."""
-        self.run.summary.update(flatten({key: summary[key] for key in ("status", "eval", "val")}))
-        columns = ["severity", "code", "when", "message"]
-        findings = [[finding[column] for column in columns] for finding in summary["findings"]]
-        self.run.summary["findings"] = ", ".join(code for _, code, *_ in findings)
-        if findings:
-            self.logger.log_table("doctor/findings", columns=columns, data=findings)
-        self.run.finish(exit_code=int(summary["status"] != "finished"))
+        if self.run is None:
+            return
+        columns = ("severity", "code", "when", "message")
+        findings = [{column: each[column] for column in columns} for each in summary["findings"]]
+        with self._surviving_failure():
+            self.run.summary.update(
+                flatten({key: summary[key] for key in ("status", "eval", "val")})
+            )
+            self.run.summary["findings"] = ", ".join(finding["code"] for finding in findings)
+            if findings:
+                self.run.log({"doctor/findings": _table(findings)})
+            self.run.finish(exit_code=int(summary["status"] != "finished"))
 
-    def abandon(self) -> None:
-        """Shut W&B down after a failure, so that the sweep's next job starts a new W&B process."""
+    @contextlib.contextmanager
+    def _surviving_failure(self) -> Iterator[None]:
+        """If W&B fails within the block, warn and stop using it.
+
+        Its own process may die: SLURM's SIGTERM reaches it too, before the run has saved.
+        """
         import wandb
 
-        with contextlib.suppress(Exception):
-            wandb.teardown(exit_code=1)
+        try:
+            yield
+        except Exception as error:  # W&B raises many types for a lost connection
+            console.warn(f"W&B has failed, and the run goes on without it: {error!r}")
+            self.run = None
+            if not self._has_users_run:  # so that the sweep's next job starts a new W&B process
+                with contextlib.suppress(Exception):
+                    wandb.teardown(exit_code=1)
+
+
+class _CallbackLogger(WandbLogger):
+    """Lightning's W&B logger, whose failure to log ends no training."""
+
+    def __init__(self, tracker: Tracker) -> None:
+        super().__init__(experiment=tracker.run)
+        self._tracker = tracker
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        self._tracker.log(metrics, step or 0)
+
+
+def _table(rows: Sequence[Mapping[str, Any]]) -> Any:
+    import wandb
+
+    columns: list[Any] = list(dict.fromkeys(key for row in rows for key in row))
+    return wandb.Table(columns, [[row.get(column) for column in columns] for row in rows])
 
 
 def _mode(settings: Wandb) -> Literal["online", "offline", "disabled"]:

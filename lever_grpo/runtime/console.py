@@ -1,23 +1,50 @@
-"""Messages and progress bars, which rank 0 alone writes to standard error."""
+"""Messages, progress bars and tables in the terminal, which rank 0 alone writes."""
 
+import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Column, Table
 
+from lever_grpo.runtime import secrets
 from lever_grpo.runtime.cluster import is_first_rank
 
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 _LOG_INTERVAL = 30.0  # seconds between progress lines, where a bar can't redraw itself
 _open_bars: list[Progress] = []
+_CONTROL_CHARACTER = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Return text without its secrets, and with what a terminal would obey written as escapes."""
+    return _CONTROL_CHARACTER.sub(lambda match: repr(match[0])[1:-1], secrets.hidden(text))
+
+
+def show(text: str) -> None:
+    """Print results on standard output."""
+    print(printable(text))
+
+
+def show_table(rows: Sequence[Sequence[str]], numeric: bool = True) -> None:
+    """Print a table on standard output. Its first row holds the headers."""
+    (first, *others), *cells = ([*map(printable, row)] for row in rows)
+    # In a narrow terminal the headers are folded, since two names that are cut may look alike.
+    columns = [Column(x, justify="right" if numeric else "left", overflow="fold") for x in others]
+    table = Table(Column(first, no_wrap=True), *columns, box=box.SIMPLE_HEAD)
+    for row in cells:
+        table.add_row(*row)
+    # For text, a line that the terminal has to wrap reads better than a cell that is cut up.
+    Console(markup=False, highlight=False, emoji=False, width=None if numeric else 999).print(table)
 
 
 def say(message: str, style: str | None = None) -> None:
     """Print a message on rank 0, in a `rich` style if one is given."""
     if is_first_rank():
-        _console.print(message, style=style)
+        _console.print(printable(message), style=style)
 
 
 def warn(message: str) -> None:

@@ -27,6 +27,7 @@ class LocalSampler(Sampler[Rendered]):
         self.policy = policy
         self.settings = settings
         self.temperature = settings.temperature
+        self.draws_from_policy = not settings.changes_probabilities
 
     @torch.no_grad()
     def sample(

@@ -21,6 +21,7 @@ class Sampler(ABC, Generic[P]):
     temperature: float  # training computes its log-probs at this temperature too
     weights_version: int | None = 0  # of the weights that it samples with; None before it has any
     reports_policy_log_probs = True  # false if top-p or penalties are in the log-probs it reports
+    draws_from_policy = True  # false if its tokens follow other probabilities than the trainer's
     logprob_tolerance = 0.0  # the mean gap that its own rounding explains, beyond the trainer's
 
     @abstractmethod

@@ -16,7 +16,7 @@ from pytorch_lightning.loggers import CSVLogger, Logger, TensorBoardLogger
 from lever_grpo.config.functions import blaming, find
 from lever_grpo.config.schema import Config, Target
 from lever_grpo.errors import UserError
-from lever_grpo.runtime import console
+from lever_grpo.runtime import console, secrets
 from lever_grpo.runtime.extras import require
 from lever_grpo.stages.module import StageModule
 
@@ -118,7 +118,7 @@ def _publish(trainer: Trainer, metrics: Mapping[str, Any]) -> None:
 
 def _build(key: str, target: Target) -> Any:
     """Call the class that a section's `_target_` names, with the section's other keys."""
-    arguments = dict(target)
+    arguments = secrets.revealed(target)
     if not isinstance(name := arguments.pop("_target_", None), str):
         raise UserError(f"{key} needs a _target_, such as FILE.py:CLASS or PACKAGE.CLASS.")
     with blaming(f"{key}, which is {name},"):

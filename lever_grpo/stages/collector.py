@@ -1,18 +1,18 @@
 """Where a GRPO step's groups come from: fresh rollouts with their rewards, or stored groups."""
 
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import chain, islice
 
 from lever_grpo.algorithm import is_live, overlong_penalty
 from lever_grpo.core.rollouts import OVERLONG, Example, Group, RewardResult, Rollout
-from lever_grpo.core.seeds import derive_seed, random_for, seeded_globals
+from lever_grpo.core.seeds import derive_seed, random_for
 from lever_grpo.runs.context import RunContext
 from lever_grpo.runtime import console, ranks
-from lever_grpo.stages.plan import Batch, batches
+from lever_grpo.stages.plan import Batch, Epochs, Plan
 
 Timer = Callable[[str], AbstractContextManager[None]]
 
@@ -37,23 +37,28 @@ class GroupCollector:
         """The task's stored groups, which offline GRPO trains on."""
         return self.task.stored_groups()
 
-    def plan(self, success_rates: Sequence[float] | None) -> list[Batch]:
+    def plan(self, success_rates: Sequence[float] | None) -> Plan:
         """Return the stage's batches: its epochs and then any online steps, up to `max_steps`."""
         settings, online = self.settings, self.settings.mode == "online"
         size, updates = settings.prompts_per_step, settings.updates_per_rollout
-        draw = partial(batches, size=size, seed=(self.seed, "grpo"), mix=self.config.tasks)
+        limit = settings.max_steps and settings.max_steps // updates
+        draw = partial(Epochs, size=size, seed=(self.seed, "grpo"), mix=self.config.tasks)
         epochs = draw(
             self.task.train if online else [group.example for group in self.stored_groups],
             epochs=settings.epochs,
+            limit=limit,
             online=online,
             curriculum=self.config.curriculum,
             success_rates=success_rates,
         )
-        fresh = draw(self.task.train, epochs=None, first_epoch=settings.epochs or 0, online=True)
-        planned = chain(epochs, islice(fresh, settings.online_steps // updates))
-        return list(islice(planned, settings.max_steps and settings.max_steps // updates))
+        more = min(settings.online_steps // updates, (limit or sys.maxsize) - len(epochs))
+        if not more:
+            return Plan([epochs])
+        first = settings.epochs or 0
+        fresh = draw(self.task.train, epochs=None, limit=more, first_epoch=first, online=True)
+        return Plan([epochs, fresh])
 
-    def collect(self, plan: Sequence[Batch], index: int) -> tuple[list[Group], int]:
+    def collect(self, plan: Plan, index: int) -> tuple[list[Group], int]:
         """Return a batch's groups, and how many tied groups were replaced to get them.
 
         Under `sampler.max_staleness`, the next batch's sampling starts as soon as the sampler is
@@ -108,9 +113,8 @@ class GroupCollector:
             return context.environment.rollouts(prompts, size, [seeds[slot] for slot in share])
 
         def reward(share: Sequence[int]) -> list[list[RewardResult]]:
-            with seeded_globals([seeds[slot] for slot in share]):
-                prompts = [examples[slot] for slot in share]
-                return self.task.compute_rewards(prompts, [rollouts[slot] for slot in share])
+            prompts, groups = [examples[i] for i in share], [rollouts[i] for i in share]
+            return self.task.compute_rewards(prompts, groups, [seeds[i] for i in share])
 
         with self.timed("sample"):
             if seed_key in self._ahead:
@@ -140,7 +144,7 @@ class GroupCollector:
         terms = {**result.terms, OVERLONG: penalty}
         return replace(result, reward=result.reward + penalty, terms=terms)
 
-    def _start(self, plan: Sequence[Batch], index: int) -> None:
+    def _start(self, plan: Plan, index: int) -> None:
         """Start sampling a batch in the background, if the plan has it and staleness is allowed."""
         if not self.max_staleness or index == len(plan):
             return

@@ -10,11 +10,12 @@ from typing import Any
 from pytorch_lightning import Callback
 
 from lever_grpo.diagnostics.doctor import BATCH_CHECKS, Doctor
+from lever_grpo.runs.checkpoint_metric import checkpoint_score
 from lever_grpo.runs.context import RunContext
 from lever_grpo.runtime import console, ranks
 from lever_grpo.stages.grpo import GRPOModule
 from lever_grpo.stages.module import StageModule
-from lever_grpo.stages.validation import checkpoint_metric
+from lever_grpo.stages.plan import Plan
 
 _MAX_COLLECTED_GROUPS, _MAX_SFT_TARGETS, _MAX_EVALUATED = 160, 16, 32
 _MIN_STEPS, _MAX_STEPS, _ENOUGH_SECONDS = 2, 12, 15.0
@@ -54,7 +55,7 @@ class DryRun:
         """Evaluate a few validation examples, and return the seconds for each."""
         examples, began = self.task.val[:_MAX_EVALUATED], time.monotonic()
         predictions = self.context.predict(examples)
-        checkpoint_metric(self.context, predictions)
+        checkpoint_score(self.config, self.task.summarise(predictions))
         self.doctor.record_start(predictions)
         return (time.monotonic() - began) / len(examples)
 
@@ -71,22 +72,19 @@ class DryRun:
         if isinstance(module, GRPOModule) and self.config.grpo.mode == "online":
             self._time_curriculum(module)
         module.prepare(None)
-        online = [batch for batch in module.plan if batch.online]
-        stored = [batch for batch in module.plan if not batch.online]
-        per_batch = module.total_steps / max(len(module.plan), 1)
-        online_steps = len(online) * per_batch
-        # A dry run has fewer stored groups, and so shorter epochs.
-        stored_steps = len(stored) * per_batch / self.task.stored_share
-        stored_steps = min(stored_steps, module.max_steps or math.inf)
+        per_batch, total = module.total_steps / max(len(module.plan), 1), 0.0
         self.doctor.begin_stage(module.stage, 0, module.peak_lr)
         self.seconds[module.title] = 0.0
-        for plan, steps in ((stored, stored_steps), (online, online_steps)):
-            if plan:
-                module.plan, module.batches_done = plan, 0
-                console.say(f"Trying a few steps of {module.title}.")
-                module.strategy.fit(module, [timer := _StepTimer(self.doctor)])
-                self.seconds[module.title] += steps * median(timer.times[1:] or timer.times)
-        return round(stored_steps + online_steps)
+        for part in module.plan.parts:
+            steps = len(part) * per_batch
+            if not part.online:  # a dry run has fewer stored groups, and so shorter epochs
+                steps = min(steps / self.task.stored_share, module.max_steps or math.inf)
+            module.plan, module.batches_done = Plan([part]), 0
+            console.say(f"Trying a few steps of {module.title}.")
+            module.strategy.fit(module, [timer := _StepTimer(self.doctor)])
+            self.seconds[module.title] += steps * median(timer.times[1:] or timer.times)
+            total += steps
+        return round(total)
 
 
 @dataclass(eq=False)

@@ -87,10 +87,12 @@ class GRPOModule(StageModule):
         self.eval_every, self.peak_lr = config.grpo.eval_every, config.grpo.lr
         self.max_steps = config.grpo.max_steps
         self.estimator, self.loss = estimator, loss
+        self.is_off_policy = not context.sampler.draws_from_policy
         self.collector = GroupCollector(context, self.timed)
         self.old_policy = OldPolicy(context)
         self.beta = 0.0 if isinstance(config.kl, NoKL) else config.kl.beta
         self.success_rates: list[float] | None = None  # of each example, for the curriculum
+        self.decay_from: tuple[int, float] | None = None  # a step and its rate, once extended
 
     def train_on(self, batch: Batch, index: int) -> list[Step]:
         self.task.begin_step(self.steps_done, self.total_steps, batch.epoch)
@@ -156,18 +158,25 @@ class GRPOModule(StageModule):
         is_estimated = output.all_log_probs is None
         if self.settings.kl_bias_correction and inputs.kl is not None and is_estimated:
             inputs = replace(inputs, kl=inputs.kl * inputs.ratio())
-        if isinstance(sampler, VllmSampling) and sampler.correction != "none":
+        if self.is_off_policy and sampler.correction != "none":
             assert inputs.sampler_log_probs is not None
             log_probs = inputs.old_log_probs, inputs.sampler_log_probs, inputs.loss_mask
             found = algorithm.importance_weights(*log_probs, sampler.correction, sampler.max_weight)
             inputs = replace(inputs, importance_weights=found.weights)
             metrics = importance_metrics(found, inputs.loss_mask, chosen_in_step)
         loss = self.loss(inputs)
-        return loss.total, metrics | loss_metrics(inputs, loss, chosen_in_step)
+        rollouts = [batch.rollouts[row] for row in rows]
+        return loss.total, metrics | loss_metrics(inputs, loss, rollouts, chosen_in_step)
 
     def learning_rate(self, step: int) -> float:
         lr, steps = self.config.lr, self.total_steps
-        return self.peak_lr * algorithm.lr_factor(step, steps, lr.name, lr.warmup_steps, lr.floor)
+        if self.decay_from is None:
+            return self.peak_lr * algorithm.lr_factor(
+                step, steps, lr.name, lr.warmup_steps, lr.floor
+            )
+        first, rate = self.decay_from
+        floor = lr.floor * self.peak_lr / rate
+        return rate * algorithm.lr_factor(step - first, steps - first, lr.name, floor=floor)
 
     def _adapt_beta(self, kl: float | None) -> None:
         rule = self.config.kl
@@ -191,7 +200,16 @@ class GRPOModule(StageModule):
         if steps < (self.max_steps or 0):
             console.warn(f"grpo.epochs ends GRPO at step {steps}, before grpo.max_steps.")
         if saved is not None and not self.finished:
+            self._continue_schedule(saved)
             self._explain_rate(saved.get("lr"))
+
+    def _continue_schedule(self, saved: Mapping[str, Any]) -> None:
+        """Have the rate decay on from the last step's, if the stage's length has changed."""
+        lr, last_step = self.config.lr, self.steps_done - 1
+        self.decay_from, rate = saved.get("decay_from"), saved.get("lr")
+        has_jumped = rate and not math.isclose(rate, self.learning_rate(last_step))
+        if has_jumped and lr.on_extension == "continue" and last_step >= lr.warmup_steps:
+            self.decay_from = last_step, saved["lr"]
 
     def _explain_rate(self, latest: float | None) -> None:
         """Say what the learning rate will do from here on, unless it stays what it was."""
@@ -211,13 +229,15 @@ class GRPOModule(StageModule):
         if parent["reference"] is None and not isinstance(self.config.kl, NoKL):
             console.say("The parent had no KL term, so the reference is the policy at the branch.")
         cursor = parent["steps_done"] // self.settings.updates_per_rollout
-        return {**parent, "cursor": cursor, "old_policy": self.old_policy.state_dict()}
+        schedule = {"lr": None, "decay_from": None}  # a branch has the one that its settings give
+        return {**parent, **schedule, "cursor": cursor, "old_policy": self.old_policy.state_dict()}
 
     def training_state(self) -> dict[str, Any]:
         return super().training_state() | {
             "reference": self.strategy.reference_state_dict(),
             "old_policy": self.old_policy.state_dict(),
             "lr": self.learning_rate(self.steps_done - 1),
+            "decay_from": self.decay_from,
             "beta": self.beta,
             "success": self.success_rates,
         }

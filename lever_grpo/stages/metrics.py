@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from statistics import pstdev
 
+import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from lever_grpo.algorithm import is_live
 from lever_grpo.algorithm.importance import ImportanceWeights
 from lever_grpo.algorithm.loss import Loss, LossInputs
 from lever_grpo.core.estimates import mean_if_any
-from lever_grpo.core.rollouts import Group
+from lever_grpo.core.rollouts import Group, Rollout
 
 Metrics = dict[str, float | None]
 
@@ -34,13 +36,17 @@ def advantage_metrics(advantages: Sequence[Tensor]) -> Metrics:
     }
 
 
-def loss_metrics(inputs: LossInputs, loss: Loss, chosen_in_step: int) -> dict[str, Tensor]:
+def loss_metrics(
+    inputs: LossInputs, loss: Loss, rollouts: Sequence[Rollout], chosen_in_step: int
+) -> dict[str, Tensor]:
     """Return a micro-batch's share of the loss, and of each mean over the step's chosen actions."""
     by_action = {"ratio": loss.ratio, "clipped": loss.clipped, "entropy": inputs.entropy}
     if inputs.kl is not None:
         by_action["kl"] = inputs.kl
     if inputs.sampler_log_probs is not None:
-        by_action["logprob_gap"] = (inputs.sampler_log_probs - inputs.old_log_probs).abs()
+        reported = [torch.tensor(rollout.policy_log_probs) for rollout in rollouts]
+        padded = pad_sequence(reported, batch_first=True).to(inputs.old_log_probs)
+        by_action["logprob_gap"] = (padded - inputs.old_log_probs).abs()
     shares = {k: v.where(inputs.loss_mask, 0).sum() / chosen_in_step for k, v in by_action.items()}
     return {"loss": loss.total, "loss/policy": loss.policy, **shares}
 
@@ -86,7 +92,9 @@ def _summarise(groups: Sequence[Group]) -> Metrics:
         **{name: mean_if_any(values.get(name) for values in named_values) for name in names},
         "reward/mean": mean_if_any(rewards),
         "reward/std": pstdev(rewards) if rewards else None,
-        "reward/correct": mean_if_any(result.correct for result in scored),
+        "reward/correct": sum(result.correct for result in scored) / len(rollouts)
+        if scored
+        else None,
         "reward/unscored": 1 - len(scored) / len(rollouts),
         "groups/count": len(groups),
         "groups/live": mean_if_any(is_live(group.rewards) for group in groups),

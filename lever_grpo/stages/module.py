@@ -23,7 +23,7 @@ from lever_grpo.policies.protocol import PolicyOutput, Stage
 from lever_grpo.runs.context import RunContext
 from lever_grpo.runtime import console, ranks
 from lever_grpo.stages.metrics import Metrics
-from lever_grpo.stages.plan import Batch
+from lever_grpo.stages.plan import Batch, Plan
 
 # From a micro-batch's log-probs and its rows in the step, to its shares of the loss and metrics.
 MicroBatchLoss = Callable[[PolicyOutput, list[int]], tuple[Tensor, dict[str, Tensor]]]
@@ -44,7 +44,7 @@ class StageModule(LightningModule):
     eval_every: int
     peak_lr: float
     max_steps: int | None
-    plan: list[Batch]
+    plan: Plan
     total_steps: int
 
     def __init__(self, context: RunContext) -> None:

@@ -17,6 +17,7 @@ from lever_grpo.diagnostics.doctor import Doctor
 from lever_grpo.diagnostics.evidence import Validation
 from lever_grpo.errors import Stopped, Unscorable, UserError
 from lever_grpo.runs import checkpoints
+from lever_grpo.runs.checkpoint_metric import checkpoint_score
 from lever_grpo.runs.context import RunContext
 from lever_grpo.runs.export import write_export
 from lever_grpo.runs.folder import RunFolder
@@ -33,7 +34,7 @@ from lever_grpo.stages.callbacks import (
 from lever_grpo.stages.grpo import GRPOModule
 from lever_grpo.stages.module import StageModule
 from lever_grpo.stages.signals import HeldSignals
-from lever_grpo.stages.validation import ValidationCallback, checkpoint_metric
+from lever_grpo.stages.validation import ValidationCallback
 
 
 @dataclass
@@ -79,14 +80,16 @@ class Pipeline:
 
     def _parent_checkpoint(self) -> dict[str, Any]:
         path, allocate = self.folder.checkpoint("parent"), self.context.strategy.allocate
-        if (saved := ranks.on_all(lambda: checkpoints.load(path, allocate))) is None:
-            raise UserError(f"{path} is missing, so the branch has to be started again.")
+        saved = ranks.on_all(lambda: checkpoints.load(path, allocate))
+        assert saved is not None
         return saved
 
     def _export(self, stage: str) -> None:
         """Write the present weights, which are this stage's best, as the run's export."""
         context = self.context
-        about = {"stage": stage, "data_fingerprint": context.task.fingerprint}
+        about: dict[str, object] = {"stage": stage, "data_fingerprint": context.task.fingerprint}
+        about |= {"scores": self.results.card_scores(), "scored_by": context.task.scored_by}
+        about |= {"longest_sequence": context.task.longest_sequence}
         context.strategy.release()
         write = partial(write_export, self.folder.export, context.policy.export, context.config)
         ranks.on_rank_zero(lambda: write(about))
@@ -99,7 +102,7 @@ class Pipeline:
             self.doctor.check_stored_groups()
         for name in (*task.baselines(), "start"):
             val = self._evaluate(name)
-        checkpoint_metric(self.context, val)  # a wrong name should fail now
+        checkpoint_score(self.context.config, task.summarise(val))  # a wrong name should fail now
         self.logger.log_evaluation("val", self._first_step, task.summarise(val), val)
         self.doctor.record_start(val)
         if not task.brings_groups:
@@ -110,7 +113,8 @@ class Pipeline:
         """Run or resume a stage, load its best weights, and return their validation results."""
         strategy, path = self.context.strategy, self.folder.checkpoint(module.stage)
         report = partial(self._report_validation, module)
-        validation = ValidationCallback(self.context, val, report, self._first_step)
+        confidence = self.context.config.checkpoint.confidence if module.stage == "grpo" else 0
+        validation = ValidationCallback(self.context, val, report, self._first_step, confidence)
         saved = ranks.on_all(lambda: checkpoints.load(path, strategy.allocate))
         if saved is None and self._first_step and isinstance(module, GRPOModule):
             module.prepare(module.branching(self._parent_checkpoint()))
@@ -128,8 +132,7 @@ class Pipeline:
                 module.drop_saved_state()
             else:
                 self._fit(module, validation)
-            # After the checkpoint, so that a run resumed with a later end equals an unbroken one.
-            validation.validate(module.steps_done)
+            validation.validate(module.steps_done)  # of a stage that a callback has ended
         except (Stopped, Unscorable):
             self._keep_best(module, validation)
             raise
@@ -148,6 +151,10 @@ class Pipeline:
 
     def _fit(self, module: StageModule, validation: ValidationCallback) -> None:
         """Run the stage's remaining steps under its callbacks."""
+        if ranks.on_rank_zero(lambda: bool(self.folder.read_predictions(module.stage, "val"))):
+            validation.validate(
+                module.steps_done
+            )  # where the stage had ended, which may be its best
         ranks.on_rank_zero(lambda: self.folder.forget_predictions(module.stage))
         ranks.on_rank_zero(lambda: self.logger.rewind(self.steps + module.steps_done))
         self.doctor.begin_stage(module.stage, module.steps_done, module.peak_lr)

@@ -1,9 +1,12 @@
 """The order of the data. It is a function of the seed, so a resumed run needs only its position."""
 
+import bisect
 import itertools
 import math
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -27,34 +30,81 @@ class Batch:
     eligible: Mapping[str, np.ndarray]  # all that the epoch may use, by task
 
 
-def batches(
-    examples: Sequence[Example],
-    size: int,
-    *,
-    seed: object,
-    mix: Mapping[str, TaskMix],
-    epochs: int | None,
-    first_epoch: int = 0,
-    online: bool = False,
-    curriculum: Curriculum = NO_CURRICULUM,
-    success_rates: Sequence[float] | None = None,
-) -> Iterator[Batch]:
-    """Yield shuffled batches of `size` examples, each of which holds the tasks in `mix`'s shares.
+class Epochs:
+    """Shuffled batches of `size` examples, each of which holds the tasks in `mix`'s shares.
 
-    There are `epochs` epochs, numbered from `first_epoch`, or without end if that is None. The
-    curriculum limits an epoch to some examples, by their `success_rates`. `online` only labels the
-    batches as ones to sample fresh rollouts for.
+    There are `epochs` epochs, numbered from `first_epoch`, or without end if that is None, and at
+    most `limit` batches. The curriculum limits an epoch to some examples, by their `success_rates`.
+    `online` only labels the batches as ones to sample fresh rollouts for. An epoch is drawn when
+    it is reached, so their number costs nothing.
     """
-    tasks = np.array([example.task for example in examples])
-    members = {str(task): np.flatnonzero(tasks == task) for task in np.unique(tasks)}
-    counts = allocate_batch(size, {task: mix.get(task, TaskMix()).share for task in members})
-    rates = np.zeros(len(examples)) if success_rates is None else np.array(success_rates)
-    for epoch in itertools.islice(itertools.count(first_epoch), epochs):
-        allowed = {}
-        for task, indices in members.items():
-            allowed[task] = indices[eligible(curriculum, rates[indices], epoch)]
-        for positions in _epoch_positions(allowed, counts, random_for(seed, "order", epoch)):
-            yield Batch(epoch, online, positions, allowed)
+
+    def __init__(
+        self,
+        examples: Sequence[Example],
+        size: int,
+        *,
+        seed: object,
+        mix: Mapping[str, TaskMix],
+        epochs: int | None,
+        limit: int | None = None,
+        first_epoch: int = 0,
+        online: bool = False,
+        curriculum: Curriculum = NO_CURRICULUM,
+        success_rates: Sequence[float] | None = None,
+    ) -> None:
+        tasks = np.array([example.task for example in examples])
+        self._members = {str(task): np.flatnonzero(tasks == task) for task in np.unique(tasks)}
+        shares = {task: mix.get(task, TaskMix()).share for task in self._members}
+        self._counts = allocate_batch(size, shares)
+        self._rates = np.zeros(len(examples)) if success_rates is None else np.array(success_rates)
+        self._seed, self._curriculum, self._first_epoch = seed, curriculum, first_epoch
+        self._epoch = lru_cache(2)(self._draw)
+        self.online = online
+        # Once the curriculum has ended, all epochs are equally long.
+        uneven = min(getattr(curriculum, "epochs", 0), epochs or sys.maxsize)
+        lengths = (len(self._epoch(epoch)) for epoch in range(uneven))
+        self._starts = [*itertools.accumulate(lengths, initial=0)]
+        self._full_length = math.ceil(len(examples) / size)
+        later = sys.maxsize if epochs is None else (epochs - uneven) * self._full_length
+        self._length = min(self._starts[-1] + later, sys.maxsize if limit is None else limit)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> Batch:
+        if index >= self._length:
+            raise IndexError(index)
+        epoch = bisect.bisect_right(self._starts, index) - 1
+        offset = index - self._starts[epoch]
+        later, offset = divmod(offset, self._full_length)
+        return self._epoch(epoch + later)[offset]
+
+    def _draw(self, number: int) -> list[Batch]:
+        epoch = self._first_epoch + number
+        allowed = {
+            task: indices[eligible(self._curriculum, self._rates[indices], epoch)]
+            for task, indices in self._members.items()
+        }
+        drawn = _epoch_positions(allowed, self._counts, random_for(self._seed, "order", epoch))
+        return [Batch(epoch, self.online, positions, allowed) for positions in drawn]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All of a stage's batches: those of each part in turn."""
+
+    parts: Sequence[Epochs] = ()
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts))
+
+    def __getitem__(self, index: int) -> Batch:
+        for part in self.parts:
+            if index < len(part):
+                return part[index]
+            index -= len(part)
+        raise IndexError(index)
 
 
 def check_tasks(examples: Sequence[Example], mix: Mapping[str, TaskMix], size: int) -> None:

@@ -5,7 +5,6 @@ SFT is the case where each group is one target. Run folders call this stage `pre
 
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ from lever_grpo.runs.context import RunContext
 from lever_grpo.runtime import console
 from lever_grpo.stages.metrics import group_metrics
 from lever_grpo.stages.module import StageModule
-from lever_grpo.stages.plan import Batch, batches
+from lever_grpo.stages.plan import Batch, Epochs, Plan
 
 
 class SupervisedModule(StageModule):
@@ -42,16 +41,17 @@ class SupervisedModule(StageModule):
         self.groups = [
             group for group in stored if (group.success if skip_failed else group.results)
         ]
-        self.plan = []
+        self.plan = Plan()
         if self.groups:
-            drawn = batches(
+            drawn = Epochs(
                 [group.example for group in self.groups],
                 self.settings.prompts_per_step,
                 seed=(self.config.seed, self.stage),
                 mix=self.config.tasks,
                 epochs=self.settings.epochs,
+                limit=self.settings.max_steps,
             )
-            self.plan += islice(drawn, self.settings.max_steps)
+            self.plan = Plan([drawn])
         else:
             console.warn(f"None of the {len(stored)} groups has a correct sample for {self.title}.")
         self.total_steps = len(self.plan)

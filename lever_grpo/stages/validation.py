@@ -1,29 +1,22 @@
 """Validating a policy while it trains, and keeping the weights that score best."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from operator import itemgetter
 from statistics import fmean
 from typing import Any
 
 from pytorch_lightning import Callback
 
 from lever_grpo.core.rollouts import Prediction
-from lever_grpo.errors import UserError
+from lever_grpo.core.seeds import random_for
 from lever_grpo.policies.protocol import Weights
+from lever_grpo.runs.checkpoint_metric import checkpoint_score
 from lever_grpo.runs.context import RunContext
+from lever_grpo.runtime import console
 
 _Report = Callable[["ValidationCallback"], None]  # called after each validation
-
-
-def checkpoint_metric(context: RunContext, predictions: Sequence[Prediction]) -> float:
-    """Return the predictions' value of `checkpoint.metric`, or refuse an unknown metric."""
-    metrics, name = context.task.summarise(predictions), context.config.checkpoint.metric
-    metrics["last"] = 0  # so that all validations tie, and the latest wins
-    if name not in metrics:
-        hint = " A score at K needs eval.samples=K." * ("@" in name)
-        hint += " The set has to be one of data.val's." * name.startswith("set/")
-        raise UserError(f"checkpoint.metric={name} is not one of: {', '.join(metrics)}.{hint}")
-    return metrics[name]
+_PERMUTATIONS = 400
 
 
 @dataclass(frozen=True)
@@ -36,17 +29,25 @@ class ValidatedWeights:
 
 
 class ValidationCallback(Callback):
-    """Validates every `eval_every` steps and keeps the best weights, counting the starting ones."""
+    """Validates every `eval_every` steps and at the end, and keeps the best weights.
+
+    The starting weights are the best if they beat all others with this `confidence`. Without one,
+    they compete as any others do.
+    """
 
     def __init__(
-        self, context: RunContext, start: list[Prediction], report: _Report, first_step: int = 0
+        self,
+        context: RunContext,
+        start: list[Prediction],
+        report: _Report,
+        first_step: int = 0,
+        confidence: float = 0.0,
     ) -> None:
-        self.context, self.report = context, report
+        self.context, self.report, self.confidence = context, report, confidence
         self.start = ValidatedWeights(first_step, context.strategy.state_dict(), start)
         self.best = self.latest = self.start
-        self.curve = {
-            first_step: context.task.summarise(start)
-        }  # each validation's metrics, by step
+        self.leader = self.start  # the best, but for a start that needs `confidence`
+        self.curve = {first_step: context.task.summarise(start)}  # the metrics, by step
 
     def on_train_batch_start(self, trainer: Any, module: Any, *_: Any) -> None:
         last_due = module.steps_done - module.steps_done % module.eval_every
@@ -54,21 +55,53 @@ class ValidationCallback(Callback):
             self.validate(module.steps_done)
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
-        if any(step.number % module.eval_every == 0 for step in outputs["steps"]):
+        if module.finished or any(x.number % module.eval_every == 0 for x in outputs["steps"]):
             self.validate(module.steps_done)
 
     def validate(self, step: int) -> None:
         """Evaluate the present weights on the validation set, unless this step has been."""
-        if step == self.latest.step:
+        if step in self.curve:
             return
         context = self.context
         predictions = context.predict(context.task.val)
         self.latest = ValidatedWeights(step, context.strategy.state_dict(), predictions)
         self.curve[step] = context.task.summarise(predictions) | self.change_from_start(self.latest)
-        to_beat = checkpoint_metric(context, self.best.predictions)
-        if checkpoint_metric(context, predictions) >= to_beat:
-            self.best = self.latest
+        is_first = self.confidence and self.leader is self.start
+        if is_first or self._lead(predictions, self.leader.predictions) >= 0:
+            self._set_leader(self.latest)
         self.report(self)
+
+    def _set_leader(self, leader: ValidatedWeights) -> None:
+        self.leader = leader
+        self.best = self.start if self.confidence and self._start_beats(leader) else leader
+
+    def _start_beats(self, other: ValidatedWeights) -> bool:
+        """Say whether the start is better by more than noise, in a paired permutation test."""
+        lead = self._lead(self.start.predictions, other.predictions)
+        if lead <= 0:
+            return False
+        pairs = list(zip(self.start.predictions, other.predictions, strict=True))
+        as_large = 0
+        for swaps in random_for("validation").integers(2, size=(_PERMUTATIONS, len(pairs))):
+            swapped = (
+                (pair[swap], pair[1 - swap]) for pair, swap in zip(pairs, swaps, strict=True)
+            )
+            as_large += self._lead(*zip(*swapped, strict=True)) >= lead
+        return as_large / _PERMUTATIONS <= 1 - self.confidence
+
+    def _lead(self, first: Sequence[Prediction], second: Sequence[Prediction]) -> float:
+        """Return by how much the first predictions are better, with unscored ones as the worst."""
+        task, config = self.context.task, self.context.config
+        worst = min((x.scores for x in (*first, *second) if x.scores), key=itemgetter("reward"))
+        as_worst = {} if "unscored" in config.checkpoint.metric else worst | {"accuracy": 0.0}
+        scores = [
+            checkpoint_score(
+                config,
+                task.summarise([x if x.scores else replace(x, scores=as_worst) for x in rows]),
+            )
+            for rows in (first, second)
+        ]
+        return scores[0] - scores[1]
 
     def change_from_start(self, now: ValidatedWeights) -> dict[str, float]:
         """Measure how far the weights and the greedy outputs have moved since the stage began."""
@@ -78,11 +111,31 @@ class ValidationCallback(Callback):
         return {"weights_moved": distance, "outputs_changed": changed}
 
     def state_dict(self) -> dict[str, Any]:
-        rows = list(map(asdict, self.best.predictions))
-        return vars(self.best) | {"predictions": rows, "curve": self.curve}
+        rows = list(map(asdict, self.leader.predictions))
+        scored = {"predictions": rows, "curve": self.curve, "identity": self.context.task.identity}
+        return vars(self.leader) | scored
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Restore the best weights. If the grader has changed since, score them again."""
+        step, curve = saved["step"], saved.get("curve", {})
         predictions = [Prediction(**row) for row in saved["predictions"]]
         weights = self.context.strategy.kept(saved["weights"])
-        self.best = self.latest = ValidatedWeights(saved["step"], weights, predictions)
-        self.curve |= saved.get("curve", {})
+        if saved.get("identity") != self.context.task.identity:
+            earlier, predictions = predictions, self._predict_with(weights)
+            if [x.scores for x in earlier] != [x.scores for x in predictions]:
+                console.say("The scores have changed, so the best weights are rated again.")
+                change = self.change_from_start(ValidatedWeights(step, weights, predictions))
+                curve = {step: self.context.task.summarise(predictions) | change}
+        self.curve = dict(sorted((curve | self.curve).items()))
+        if step != self.start.step:
+            self.latest = ValidatedWeights(step, weights, predictions)
+            self._set_leader(self.latest)
+
+    def _predict_with(self, weights: Weights) -> list[Prediction]:
+        strategy = self.context.strategy
+        present = strategy.state_dict()
+        strategy.load_state_dict(weights)
+        try:
+            return self.context.predict(self.context.task.val)
+        finally:
+            strategy.load_state_dict(present)

@@ -44,6 +44,7 @@ class TrainStrategy:
     def __init__(self, policy: Policy[Any], config: Config) -> None:
         self.policy, self.settings = policy, config.trainer
         self.max_grad_norm = config.optimizer.max_grad_norm
+        self.steps_unused = config.optimizer.steps_unused
         self.weight_decay = config.optimizer.weight_decay
         self.device = next(policy.parameters()).device
         self.reference: Weights | None = None  # frozen copies of the trainable weights
@@ -108,6 +109,10 @@ class TrainStrategy:
         for weight in weights if self.loss_scale != 1 else ():
             if weight.grad is not None:
                 weight.grad /= self.loss_scale
+        # A sharded step can't leave a weight out, as Adam does with one that has no gradient.
+        unused = [weight for weight in weights if weight.grad is None]
+        for weight in unused if self.steps_unused and len(unused) < len(weights) else ():
+            weight.grad = torch.zeros_like(weight)
         self._before_optimizer_step()
         norm = self.read(torch.nn.utils.clip_grad_norm_(weights, self.max_grad_norm or torch.inf))
         self._optimizer.param_groups[0]["lr"] = lr

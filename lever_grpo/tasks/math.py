@@ -9,9 +9,12 @@ from typing import Any
 from lever_grpo.config.schema import Data
 from lever_grpo.core.seeds import random_for, random_split
 from lever_grpo.data.conversations import ChatRow, chat_row, user_turn
+from lever_grpo.data.prompt_columns import with_columns
 from lever_grpo.data.records import Record
+from lever_grpo.data.rows import Row
 from lever_grpo.tasks.chat.rewards import InThought, strip_thinking
 from lever_grpo.tasks.chat.spec import TaskSpec
+from lever_grpo.tasks.grading import accepted_answers
 from lever_grpo.tasks.math_answers import NUMBER, is_marked, is_right, true_answer
 
 _QUESTION_COLUMNS = ("question", "problem", "prompt")
@@ -30,7 +33,7 @@ def math_answer(
 ) -> list[float]:
     """Give 1 to each reply whose answer, outside any thinking, equals the true one, and else 0."""
     pairs = zip(strip_thinking(completions, in_thought), answer, strict=True)
-    return [float(is_right(reply, str(truth))) for reply, truth in pairs]
+    return [float(any(is_right(x, y) for y in accepted_answers(truth))) for x, truth in pairs]
 
 
 def math_format(completions: Sequence[Any], in_thought: InThought = None) -> list[float]:
@@ -47,14 +50,15 @@ def parse_row(record: Record, data: Data, labelled: bool) -> ChatRow:
     question = record.fields[record.column(data.input_column, _QUESTION_COLUMNS, "input")]
     if not isinstance(question, list) and not (isinstance(question, str) and question.strip()):
         raise ValueError("the question must be text, or a list of messages")
-    prompt = question if isinstance(question, list) else user_turn(question)
+    prompt, joined, _ = with_columns(question, record, data.prompt_columns)
+    prompt = prompt if isinstance(prompt, list) else user_turn(prompt)
     if not labelled:
         return chat_row(prompt, where=record.where)
     truth = record.fields[record.column(data.target_column, _ANSWER_COLUMNS, "target")]
     answer = _as_text(truth.get("ground_truth") if isinstance(truth, dict) else truth)
     columns = {**record.fields, "answer": answer}
     task, solution = record.task(data.task_column), _solution(answer, numbers_only=data.legacy)
-    return chat_row(prompt, solution, columns=columns, task=task, where=record.where)
+    return chat_row(prompt, solution, columns=columns, joined=joined, task=task, where=record.where)
 
 
 def _as_text(truth: Any) -> str:
@@ -76,6 +80,10 @@ def _solution(answer: str, numbers_only: bool) -> str:
     if is_marked(answer):
         return _CALCULATOR_NOTE.sub(r"\1", answer)
     return f"\\boxed{{{answer.strip('$ ')}}}"
+
+
+def _final_answer(row: Row) -> str:
+    return str(true_answer(row.columns["answer"])[-1])
 
 
 def make_sample_data(seed: int) -> dict[str, list[dict[str, Any]]]:
@@ -107,5 +115,7 @@ SPEC = TaskSpec(
     row=parse_row,
     sample_data=make_sample_data,
     rewards={"math_answer": math_answer, "math_format": math_format},
-    details=lambda row, output: {"answer": str(true_answer(row.columns["answer"])[-1])},
+    details=lambda row, output: {"answer": _final_answer(row)},
+    truth=_final_answer,
+    own_columns=(*_QUESTION_COLUMNS, *_ANSWER_COLUMNS),
 )

@@ -1,7 +1,10 @@
 """Finding the answer in a maths reply or solution, and having math-verify read and compare it."""
 
 import logging
+import math
 import re
+from contextlib import suppress
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
@@ -10,7 +13,11 @@ from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse, veri
 # math-verify's reading of an answer: a SymPy object if it could make one, and then its text.
 Answer = tuple[Any, ...]
 
-NUMBER = r"-?\$?-?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+|(?: \d+)?/\d+)?|\.\d+)"
+NUMBER = (
+    r"-?\$?-?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+|(?: \d+)?/\d+)?|\.\d+)"
+    r"(?:[eE][-+]?\d{1,3})?"
+)
+_RELATIVE_ERROR = 1e-5  # that a rounded decimal may have
 _SECONDS = 2  # for one reading or comparison, after which the answer counts as wrong
 _ANSWER_CHARACTERS = 1000  # math-verify's patterns take quadratic time on longer texts
 _BOX = re.compile(r"\\boxed\s*\{")
@@ -19,6 +26,7 @@ _HASHES = re.compile(
     rf"####[ \t]*(?!\d+[.):] +\S)(?:(?P<number>{NUMBER})(?![\d\\^!]|\.\d)|(?P<latex>[$\\\d].*))"
 )
 _MIXED_NUMBER = re.compile(r"(?<![\d.,/^])(\d{1,9}) (\d{1,9})/(\d{1,9})(?!\d)")
+_E_NOTATION = re.compile(r"(?<![\w.])\d{1,99}(?:\.\d{1,99})?[eE][-+]?\d{1,3}(?![\w^])")
 _ARITHMETIC = re.compile(r"\d[\s)]*(?:[-+*\N{MULTIPLICATION SIGN}]|\\times|\\cdot)[\s(]*\d")
 _TEXT_COMMAND = re.compile(r"\\(?:text|mbox|mathrm)\w*\s*\{[^{}]*\}")
 _WORD = re.compile(r"(?:^|\s)[^\W\d_]{4,}\s|\s[^\W\d_]{4,}")
@@ -36,7 +44,17 @@ def is_right(reply: str, truth: str) -> bool:
         )
         if _is_left_to_compute(given, expected):
             return False
-    return bool(verify([*expected], [*given], timeout_seconds=_SECONDS))
+    is_equal = verify([*expected], [*given], timeout_seconds=_SECONDS)
+    return bool(is_equal) and not _differ_in_size(expected[0], given[0])
+
+
+def _differ_in_size(expected: Any, given: Any) -> bool:
+    """Say whether two numbers differ, which math-verify misses below its six decimals."""
+    if not all(getattr(x, "is_number", False) and x.is_real for x in (expected, given)):
+        return False
+    with suppress(TypeError, OverflowError):
+        return not math.isclose(expected, given, rel_tol=_RELATIVE_ERROR)
+    return False
 
 
 @lru_cache(maxsize=2**16)
@@ -86,5 +104,6 @@ def _read_latex(latex: str) -> Answer:
 def _read(text: str, targets: list[Any]) -> Answer:
     """Have math-verify read a text, after rewriting the plain forms that it would misread."""
     text = text.replace("\N{MINUS SIGN}", "-").replace("-$", "-")
+    text = _E_NOTATION.sub(lambda number: format(Decimal(number[0]), "f"), text)
     text = _MIXED_NUMBER.sub(lambda m: f"{int(m[1]) * int(m[3]) + int(m[2])}/{m[3]}", text)
     return tuple(parse(text, targets, parsing_timeout=_SECONDS))

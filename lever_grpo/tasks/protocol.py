@@ -11,9 +11,11 @@ from PIL.Image import Image
 
 from lever_grpo.core.estimates import summarise
 from lever_grpo.core.rollouts import Group, Prediction, RewardResult, Rollout
+from lever_grpo.core.seeds import digest
 from lever_grpo.policies.protocol import E, GroupedRollouts, Policy
 from lever_grpo.tasks.environment import Environment
 
+_GRADERS_VERSION = 1  # raise it when a built-in grader would give some answer another score
 Predictor = Callable[[Sequence[E]], list[Prediction]]
 
 
@@ -36,9 +38,20 @@ class Task(ABC, Generic[E]):
 
     @abstractmethod
     def compute_rewards(
-        self, examples: Sequence[E], rollouts: GroupedRollouts
+        self, examples: Sequence[E], rollouts: GroupedRollouts, seeds: Sequence[int] = ()
     ) -> list[list[RewardResult]]:
-        """Return the reward of each rollout, grouped by example as the rollouts are."""
+        """Return the reward of each rollout, grouped by example as the rollouts are.
+
+        A reward that draws random numbers does so from its group's seed, or else its example's id.
+        """
+
+    @abstractmethod
+    def graders(self) -> dict[str, object]:
+        """Return, for each score, JSON values that change with the code and settings behind it."""
+
+    @abstractmethod
+    def rows_hash(self, examples: Sequence[E]) -> str:
+        """Return a hash of these held-out examples."""
 
     @abstractmethod
     def stored_groups(self) -> list[Group]:
@@ -50,6 +63,12 @@ class Task(ABC, Generic[E]):
     ) -> list[Prediction]:
         """Return the policy's scored prediction for each held-out example."""
 
+    @cached_property
+    def identity(self) -> dict[str, str]:
+        """A hash of each held-out split and of each score's grader, which comparisons go by."""
+        graders = {name: digest(_GRADERS_VERSION, x)[:12] for name, x in self.graders().items()}
+        return {"val": self.rows_hash(self.val), "test": self.rows_hash(self.test), **graders}
+
     def baselines(self) -> Mapping[str, Predictor[E]]:
         """Return the ways to predict without training, by name."""
         return {}
@@ -57,6 +76,11 @@ class Task(ABC, Generic[E]):
     def summarise(self, predictions: Sequence[Prediction]) -> dict[str, float]:
         """Return the means of the predictions' scores, and any other metrics of the task's."""
         return summarise(predictions)
+
+    @property
+    def longest_sequence(self) -> int:
+        """About the most tokens that a language model reads at once, and 0 for another policy."""
+        return 0
 
     def augment(self, example: E, seed_key: object) -> E:
         """Return a training example as it is shown this time, such as with other video frames."""

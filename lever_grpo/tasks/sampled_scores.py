@@ -39,7 +39,7 @@ def with_sampled_scores(
             batch = examples[start : start + size]
             seeds = [derive_seed(config.seed, "evaluation", example.id) for example in batch]
             rollouts = environment.rollouts(batch, count, seeds)
-            groups += map(Group, batch, rollouts, task.compute_rewards(batch, rollouts))
+            groups += map(Group, batch, rollouts, task.compute_rewards(batch, rollouts, seeds))
             advance(len(batch))
     return [_with_samples(*pair, task) for pair in zip(predictions, groups, strict=True)]
 
@@ -55,7 +55,7 @@ def _with_samples(prediction: Prediction, group: Group, task: Task[Any]) -> Pred
 def sampled_scores(results: Sequence[RewardResult]) -> dict[str, float]:
     """Return avg@K and reward@K of K samples, and pass@k for K and each power of 2 below it.
 
-    A sample without a reward is left out of the means, and counts as wrong for pass@k.
+    A sample without a reward counts as wrong, and is left out of the mean reward.
     """
     count, rewards = len(results), [x.reward for x in results if x.reward is not None]
     if not rewards:
@@ -63,7 +63,7 @@ def sampled_scores(results: Sequence[RewardResult]) -> dict[str, float]:
     correct = sum(result.correct for result in results)
     sizes = [*(2**power for power in range((count - 1).bit_length())), count]
     return {
-        f"avg@{count}": correct / len(rewards),
+        f"avg@{count}": correct / count,
         **{f"pass@{k}": pass_at_k(count, correct, k) for k in sizes},
         f"reward@{count}": fmean(rewards),
     }

@@ -12,9 +12,10 @@ from typing import Any
 
 from lever_grpo.core.seeds import derive_seed, random_split
 from lever_grpo.data.conversations import user_turn
-from lever_grpo.policies.language.turns import calling
+from lever_grpo.policies.language.chat_template import calling
 from lever_grpo.tasks import custom
 from lever_grpo.tasks.chat.rewards import InThought, strip_thinking
+from lever_grpo.tasks.grading import answer_key
 
 _QUESTIONS = {
     "age": ("How old is {}?", "What is the age of {}?", "Tell me how old {} is."),
@@ -82,7 +83,7 @@ def right_number(
 ) -> list[float]:
     """Give 1 to each episode whose last reply is the number that was asked for, and else 0."""
     pairs = zip(strip_thinking(completions, in_thought), environments, strict=True)
-    return [float(reply.removesuffix(".") == str(records.answer)) for reply, records in pairs]
+    return [float(answer_key(reply) == records.answer) for reply, records in pairs]
 
 
 def make_sample_data(seed: int) -> dict[str, list[dict[str, Any]]]:

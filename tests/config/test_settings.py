@@ -1,8 +1,9 @@
 import pytest
 
 from lever_grpo.config.files import CONF
-from lever_grpo.config.parse import parse, with_defaults
+from lever_grpo.config.parse import parse
 from lever_grpo.models import pretrained
+from lever_grpo.runs.migration import migrated
 from lever_grpo.runs.settings_file import config_to_dict
 from tests.support.commands import composed, finish, refusal, start
 
@@ -24,13 +25,13 @@ NEEDS = {
 @pytest.mark.parametrize("option", OPTIONS)
 def test_every_option_composes_and_survives_being_stored(option):
     config = composed(option, *NEEDS.get(option, []))
-    assert parse(with_defaults(config_to_dict(config))) == config
+    assert parse(migrated(config_to_dict(config))) == config
 
 
 def test_a_stored_config_gets_the_keys_added_since():
     stored = config_to_dict(composed("grpo.lr=0.5"))
     del stored["grpo"]["resample_rounds"], stored["optimizer"]
-    assert parse(with_defaults(stored)) == composed("grpo.lr=0.5")
+    assert parse(migrated(stored)) == composed("grpo.lr=0.5")
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,8 @@ import pytest
 from lever_grpo import UserError
 from lever_grpo.data import text_files
 from lever_grpo.data.files import read_jsonl
-from lever_grpo.data.labelled import Columns, read_rows
-from lever_grpo.data.records import BadRows
 from lever_grpo.data.text_files import open_text
-from tests.support.loaders import load
+from tests.support.loaders import labelled_rows, load
 
 WESTERN = [
     "café",
@@ -140,7 +138,7 @@ def test_vqa_files_follow_data_encoding(tmp_path):
     for name in ("OpenEnded_a_questions.json", "a_annotations.json"):
         (tmp_path / name).write_bytes(json.dumps(document, ensure_ascii=False).encode("shift_jis"))
     source = str(tmp_path / "OpenEnded_a_questions.json")
-    [row] = read_rows(source, "train", Columns(encoding="shift_jis"), BadRows(False))
+    [row] = labelled_rows(source, encoding="shift_jis")
     assert (row.input, row.answers) == ("何ですか", ("荷物",))
 
 

@@ -7,9 +7,9 @@ import pytest
 
 from lever_grpo import UserError
 from lever_grpo.data.json_files import json_records
-from lever_grpo.data.labelled import Columns, read_rows
 from lever_grpo.data.records import BadRows
 from lever_grpo.data.tables import is_hub_name
+from tests.support.loaders import labelled_rows
 
 ROWS = [("café, s'il vous plaît", "NA"), ('two\n"lines"', "007"), ("${oc.env:HOME} {x}", "None")]
 CSV = 'text,label\n"café, s\'il vous plaît",NA\n"two\n""lines""",007\n${oc.env:HOME} {x},None\n'
@@ -21,10 +21,11 @@ def delimited(mark):
     return CSV.replace('",', '"' + mark).replace("},", "}" + mark).replace("text,", "text" + mark)
 
 
-def read(path, content=None, skip=False, **columns):
+def read(path, content=None, skip=False, input=None, target=None, task=None, **settings):
     if content is not None:
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    rows = read_rows(str(path), "train", Columns(**columns), BadRows(skip))
+    columns = {"input_column": input, "target_column": target, "task_column": task}
+    rows = labelled_rows(path, skip_bad_rows=skip, **columns, **settings)
     return [(row.input, *row.answers) for row in rows]
 
 

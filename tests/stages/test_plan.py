@@ -10,14 +10,14 @@ from lever_grpo.config.schema import TaskMix
 from lever_grpo.core.rollouts import Example, Group, RewardResult, Rollout
 from lever_grpo.policies.memory_plan import MicroBatchLimit
 from lever_grpo.policies.micro_batches import micro_batches
-from lever_grpo.stages.plan import allocate_batch, batches
+from lever_grpo.stages.plan import Epochs, allocate_batch
 
 EXAMPLES = [Example(id=i) for i in range(8)]
 SUCCESS = [0, 0.5, 0, 1, 0.25, 0, 0.75, 0]
 
 
 def epochs(count, seed=0, **options):
-    plan = list(batches(EXAMPLES, 3, seed=seed, mix={}, epochs=count, **options))
+    plan = list(Epochs(EXAMPLES, 3, seed=seed, mix={}, epochs=count, **options))
     return [[i for b in plan if b.epoch == e for i in b.positions.tolist()] for e in range(count)]
 
 
@@ -45,7 +45,7 @@ def test_easy_to_hard():
 
 def test_every_step_holds_each_task_in_its_share():
     examples = [Example(id=i, task="rare" if i < 3 else "common") for i in range(40)]
-    for batch in batches(examples, 8, seed=0, mix={"common": TaskMix(share=3)}, epochs=2):
+    for batch in Epochs(examples, 8, seed=0, mix={"common": TaskMix(share=3)}, epochs=2):
         assert Counter(examples[i].task for i in batch.positions) == {"common": 6, "rare": 2}
     assert allocate_batch(4, {"a": 1000, "b": 1}) == {"a": 3, "b": 1}
     with pytest.raises(UserError, match="can't hold each of the 2 tasks"):

@@ -4,8 +4,7 @@ from functools import cache
 
 import torch
 
-from lever_grpo.data.labelled import Columns, read_rows
-from lever_grpo.data.records import BadRows
+from lever_grpo.data.labelled import read_rows
 from lever_grpo.tasks.chat.spec import spec_for
 from tests.support.commands import composed
 from tests.support.vision import noise, write_image, write_video
@@ -59,12 +58,23 @@ def write_media(folder):
     return folder
 
 
+def labelled_rows(source, labelled=True, with_image=False, **settings):
+    """Read a selector's rows under these `data` settings."""
+    data = _selector_data().model_copy(update=settings)
+    return read_rows(str(source), "train", data, labelled, with_image)
+
+
+@cache
+def _selector_data():
+    return composed().data
+
+
 def load(loader, source, media, labelled=True, encoding=None):
     """Read a source, and return all that training or `predict` takes from each row."""
     recipe, settings = ROWS[loader][0], {"media_root": str(media), "encoding": encoding}
     if recipe.startswith("selector"):
-        columns = Columns(labelled=labelled, with_image=loader == "vqa", **settings)
-        return [row.content for row in read_rows(str(source), "train", columns, BadRows(False))]
+        rows = labelled_rows(source, labelled=labelled, with_image=loader == "vqa", **settings)
+        return [row.content for row in rows]
     spec, data = _spec_and_data(recipe)
     data = data.model_copy(update=settings)
     truths = ("mask", "unknown", "biased", "right")

@@ -8,9 +8,7 @@ import pytest
 import torch
 
 import lever_grpo
-from lever_grpo.data.labelled import Columns, read_rows
 from lever_grpo.data.pictures import picture_of
-from lever_grpo.data.records import BadRows
 from lever_grpo.data.rows import Row
 from lever_grpo.policies.selector.bank import Bank
 from lever_grpo.policies.selector.pools import Pools
@@ -19,6 +17,7 @@ from lever_grpo.tasks.selection.sample_scenes import sample_scenes
 from lever_grpo.tasks.selection.sources import RowSources
 from tests.support import vision
 from tests.support.commands import Run, command, composed, read_lines, refusal
+from tests.support.loaders import labelled_rows
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +48,7 @@ def test_vqa_files_are_read_as_published(tmp_path, prefix):
     (tmp_path / f"{prefix}mscoco_val2014_annotations.json").write_text(
         json.dumps({"annotations": annotations})
     )
-    first, second = read_rows(str(file), "test", Columns(with_image=True), BadRows(False))
+    first, second = labelled_rows(file, with_image=True)
     assert (first.input, first.answers, second.answer) == ("Why 1?", ("a1",) * 10, "a2")
     assert first.media == second.media != ()
 

@@ -1,15 +1,18 @@
 """A model's chat template: finding one, and applying it on a fixed date."""
 
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import date
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
 
 from lever_grpo.config.language import Chat
-from lever_grpo.data.conversations import Message
+from lever_grpo.data.conversations import Message, with_more_content
 from lever_grpo.data.text_files import read_utf8
 from lever_grpo.data.tools import Tools
 from lever_grpo.errors import UserError
@@ -19,7 +22,9 @@ from lever_grpo.models import pretrained
 # what a template puts around it.
 ANSWER, QUESTION, THOUGHT = "\ufdd1", "\ufdd2", "\ufdd3"
 PROBE = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
+CALL_ID = "call00000"  # Mistral's templates insist on nine letters and digits
 HOW_TO_SUPPLY = "Set chat.template to a Jinja file, or to a model whose template to take."
+_END_OF_DEFAULTS = "{# What comes before is how lever-grpo trained this model. #}"
 _SHIPPED = {path.stem: path for path in Path(__file__).parent.glob("templates/*.jinja")}
 _CLOCK_CALL = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 
@@ -62,6 +67,25 @@ class ChatTemplate:
 
         `generate` adds the generation prompt, or leaves a final assistant message open.
         """
+        if any(message.get("tool_calls") for message in messages):
+            messages = list(map(self._call_form or _as_given, messages))
+        return self._apply(messages, generate, tools)
+
+    @property
+    def writes_calls(self) -> bool:
+        """Whether the template writes an assistant's tool calls."""
+        return self._call_form is not None
+
+    @cached_property
+    def _call_form(self) -> Callable[[Message], Message] | None:
+        """The function that gives a calling message the form that the template writes, if any."""
+        for form in (_as_given, _as_openai_sends_it):
+            with suppress(ValueError):
+                if THOUGHT in self._apply([PROBE[0], form(calling(THOUGHT, {"a": 1}))]):
+                    return form
+        return None
+
+    def _apply(self, messages: Sequence[Message], generate: bool = False, tools: Tools = ()) -> str:
         continues = generate and messages[-1]["role"] == "assistant"
         try:
             text: str = self._processing_class.apply_chat_template(
@@ -88,11 +112,63 @@ class ChatTemplate:
         return self.apply(messages, generate=not following).rpartition(QUESTION)[2]
 
 
+def left_out(template: ChatTemplate, messages: Sequence[Message], tools: Tools) -> str:
+    """Say which message or call a template drops from a conversation, or return nothing.
+
+    Each gets a mark, which is then looked for in what the template writes.
+    """
+    marked, subjects = list[Message](), {}
+    for index, message in enumerate(messages):
+        mark, calls = f"{QUESTION}{index}{QUESTION}", message.get("tool_calls")
+        # What is said beside a call is a thought to some templates, which they drop on purpose.
+        if calls:
+            named = [call | {"function": call["function"] | {"name": mark}} for call in calls]
+            marked.append({**message, "tool_calls": named})
+            subjects[mark] = "its tool calls"
+        elif message["content"]:
+            marked.append(with_more_content(message, mark))
+            subjects[mark] = f"its message of the role {message['role'][:40]}"
+        else:
+            marked.append(message)
+    try:
+        text = template.apply(marked, tools=tools)
+    except ValueError:  # which is reported where the real messages are rendered
+        return ""
+    dropped = (subject for mark, subject in subjects.items() if mark not in text)
+    return next((f"the chat template leaves out {x}. {HOW_TO_SUPPLY}" for x in dropped), "")
+
+
 def template_of(processing_class: Any, has_tools: bool = False) -> str | None:
     """Return the template that a tokenizer or processor would choose, if it has any."""
     templates = processing_class.chat_template
     named = templates if isinstance(templates, dict) else {"default": templates}
     return (named.get("tool_use") if has_tools else None) or named.get("default")
+
+
+def with_defaults(template: str, settings: Chat, today: date | None) -> str:
+    """Return a template that needs neither the run's system message, nor its arguments or date."""
+    lines = [
+        f"set {name} = {name} if {name} is defined else {value!r}"
+        for name, value in settings.arguments.items()
+        if name != "chat_template"
+    ]
+    if settings.system:
+        text = repr(settings.system)
+        content = (
+            f"{text} if messages[0].content is string else [{{'type': 'text', 'text': {text}}}]"
+        )
+        first = (
+            f"[] if messages[0].role == 'system' else [{{'role': 'system', 'content': {content}}}]"
+        )
+        lines.append(f"set messages = ({first}) + messages | list")
+    dated = _on_date(template, today) if today else template
+    defaults = "".join(f"{{% {line} %}}" for line in lines)
+    return f"{defaults}{_END_OF_DEFAULTS}{dated}" if lines else dated
+
+
+def without_defaults(template: Any) -> Any:
+    """Undo what `with_defaults` has put before a template, since a run has its own settings."""
+    return template.rpartition(_END_OF_DEFAULTS)[2] if isinstance(template, str) else template
 
 
 def load_template(source: str, reads_media: bool, trust: bool) -> str | None:
@@ -111,6 +187,30 @@ def _on_date(template: str, today: date) -> str:
     The source is rewritten, since `transformers` passes no function of ours to a template.
     """
     return _CLOCK_CALL.sub(lambda call: f"({call[1]}{today.strftime(call[2])}{call[1]})", template)
+
+
+def calling(name: str, arguments: dict[str, Any], content: str = "") -> Message:
+    """Return an assistant's message that calls one tool."""
+    function = {"name": name, "arguments": arguments}
+    call = {"type": "function", "id": CALL_ID, "function": function}
+    return {"role": "assistant", "content": content, "tool_calls": [call]}
+
+
+def _as_given(message: Message) -> Message:
+    return message
+
+
+def _as_openai_sends_it(message: Message) -> Message:
+    """Return a calling message with its arguments as JSON text."""
+    calls = [
+        x
+        | {
+            "function": x["function"]
+            | {"arguments": json.dumps(x["function"]["arguments"], ensure_ascii=False)}
+        }
+        for x in message.get("tool_calls") or ()
+    ]
+    return {**message, "tool_calls": calls} if calls else message
 
 
 def _with_typed_parts(message: Message) -> Message:

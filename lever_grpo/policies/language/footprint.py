@@ -16,7 +16,6 @@ from lever_grpo.policies.language.renderer import Rendered
 
 # Recurrent layers, which only the plain path runs, pad their input to chunks of 64 tokens.
 _PROBE_LENGTHS = {"packed": (4, 12), "plain": (63, 127)}
-_ANY_TOKEN = 20
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,9 @@ def measure_footprint(
     of_short, of_long = (_saved_bytes(backend, length) for length in (short, long))
     per_token = (of_long - of_short) / (long - short)
     heads = getattr(config, "num_attention_heads", 1)
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    head_size = max(getattr(x, "head_dim", None) or x.hidden_size // heads for x in layers)
+    key_heads = max(getattr(x, "num_key_value_heads", None) or heads for x in layers)
     return Footprint(
         **vars(sizes),
         saved_per_token=per_token,
@@ -83,7 +84,7 @@ def measure_footprint(
         hidden_size=config.hidden_size,
         vocabulary=config.vocab_size,
         query_heads=heads,
-        key_heads=getattr(config, "num_key_value_heads", None) or heads,
+        key_heads=key_heads,
         head_bytes=head_size * compute_dtype.itemsize,
     )
 
@@ -110,5 +111,6 @@ def _saved_bytes(backend: Backend, length: int) -> int:
     hook = model.get_input_embeddings().register_forward_hook(lambda *a: a[2].requires_grad_())
     counting = torch.autograd.graph.saved_tensors_hooks(count, torch.as_tensor)  # never unpacked
     with hook, torch.enable_grad(), counting:
-        backend.compute_logprobs([Rendered(tokens=(_ANY_TOKEN,))], [[(_ANY_TOKEN,) * length]], 1.0)
+        token = min(20, model.config.get_text_config().vocab_size - 1)  # no medium's placeholder
+        backend.compute_logprobs([Rendered(tokens=(token,))], [[(token,) * length]], 1.0)
     return total

@@ -10,6 +10,7 @@ from typing import Any
 import peft
 import torch
 from transformers.pytorch_utils import Conv1D
+from transformers.utils.quantization_config import Mxfp4Config
 
 from lever_grpo.config.language import LanguageConfig, Lora
 from lever_grpo.errors import UserError
@@ -76,8 +77,10 @@ def load_model(
         dtype=dtype if config.lora.r else full_dtype,
         trust_remote_code=trust,
         attn_implementation=None if attention == "shared" else attention,
-        **nf4_options(auto_class, base, trust, dtype, device) if config.model.quantization else {},
+        **_quantization_options(config, auto_class, base, dtype, device),
     )
+    if config.model.quantization and not config.lora.r:  # an adapter is to be merged into it
+        model = model.dequantize(torch.float32)
     if getattr(model, "is_loaded_in_4bit", False):
         from lever_grpo.policies.language.quantized_linear import use_quantized_linear
 
@@ -85,6 +88,20 @@ def load_model(
     if not config.lora.r:  # a merge is checked by running the model
         model.to(device)
     return make_trainable(model, config, adapter, is_vlm).to(device)
+
+
+def _quantization_options(
+    config: LanguageConfig, auto_class: str, base: str, dtype: torch.dtype, device: torch.device
+) -> dict[str, Any]:
+    """Return the arguments that load a model in NF4, or out of MXFP4, which has no gradient."""
+    trust = config.model.trust_remote_code
+    if config.model.quantization:
+        return nf4_options(auto_class, base, trust, dtype, device)
+    stored = getattr(
+        pretrained.load("AutoConfig", base, trust_remote_code=trust), "quantization_config", {}
+    )
+    is_mxfp4 = stored.get("quant_method") == "mxfp4"
+    return {"quantization_config": Mxfp4Config(dequantize=True)} if is_mxfp4 else {}
 
 
 def make_trainable(model: Any, config: LanguageConfig, adapter: Path | None, is_vlm: bool) -> Any:

@@ -1,6 +1,5 @@
 """A language or vision-language model as a policy. Its actions are tokens."""
 
-import copy
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -78,6 +77,9 @@ class LanguagePolicy(Policy[Prompt]):
             for layer in model.modules() if trains else ():
                 if hasattr(layer, "cast_input_dtype_enabled"):
                     layer.cast_input_dtype_enabled = False
+        if renderer.processor:
+            renderer.processor.family.is_served = config.sampler.name != "local"
+            renderer.processor.family.adapt(getattr(model, "get_base_model", lambda: model)())
         self._weight_sizes = weight_sizes(model)
         self._checkpointable = checkpointable_layers(model)
         if config.execution.gradient_checkpointing and not self._checkpointable:
@@ -192,12 +194,23 @@ class LanguagePolicy(Policy[Prompt]):
             self.model.save_pretrained(folder, save_embedding_layers=False)
         else:
             self._save_whole_model(folder)
-        self.renderer.processing_class.save_pretrained(folder)
-        (folder / "README.md").unlink(missing_ok=True)  # peft's blank model card
-        self._export_end_tokens(folder, is_adapter)
+        self.renderer.save(folder)
+        self._export_generation_config(folder)
+        published, end_ids = self.model.generation_config, self.renderer.end_ids
+        own_ends = (
+            published.eos_token_id
+            if isinstance(published.eos_token_id, list)
+            else [published.eos_token_id]
+        )
+        is_greedy = not published.do_sample and published.repetition_penalty in (None, 1)
+        if is_adapter and not (is_greedy and set(end_ids) <= set(own_ends)):
+            console.say(
+                "Plain transformers loads an adapter with its base's generation config, which "
+                "decodes differently. The export's README.md shows how to load the run's."
+            )
 
     def _save_whole_model(self, folder: Path) -> None:
-        """Save the model with a blank generation config, which `_export_end_tokens` replaces.
+        """Save the model with a blank generation config, which the run's own replaces.
 
         `save_pretrained` refuses the contradictions that some published configs have.
         """
@@ -207,14 +220,18 @@ class LanguagePolicy(Policy[Prompt]):
         finally:
             self.model.generation_config = published
 
-    def _export_end_tokens(self, folder: Path, is_adapter: bool) -> None:
-        """Write a generation config that ends a completion at the same tokens as sampling did."""
-        generation = copy.deepcopy(self.model.generation_config)
-        own, end_ids = generation.eos_token_id, self.renderer.end_ids
-        generation.eos_token_id = end_ids
+    def _export_generation_config(self, folder: Path) -> None:
+        """Write a generation config under which `generate` decodes as validation did."""
+        sampling, published = self._config.sampling, self.model.generation_config
+        generation = GenerationConfig(
+            do_sample=False,
+            repetition_penalty=1.0,
+            max_new_tokens=sampling.max_new_tokens,
+            min_new_tokens=sampling.min_new_tokens or None,
+            stop_strings=sampling.stop or None,
+            suppress_tokens=self.renderer.placeholder_ids or None,
+            eos_token_id=self.renderer.end_ids,
+            bos_token_id=published.bos_token_id,
+            pad_token_id=published.pad_token_id,
+        )
         generation.to_json_file(folder / "generation_config.json")
-        if is_adapter and set(end_ids) - set(own if isinstance(own, list) else [own]):
-            console.say(
-                "The base model does not stop at every token that ends a completion here. To use "
-                f"the adapter under plain transformers, pass eos_token_id={end_ids} to generate."
-            )

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from lever_grpo.config.language import Chat
@@ -20,6 +21,7 @@ from lever_grpo.policies.language.chat_template import (
     QUESTION,
     ChatTemplate,
     template_of,
+    with_defaults,
 )
 from lever_grpo.policies.language.reply_format import OPEN_THOUGHT, ReplyFormat
 from lever_grpo.policies.language.vision.processor import MediaProcessor
@@ -30,6 +32,7 @@ Completions = Sequence[Sequence[Tokens]]  # a group of completions for each prom
 _BREAK = "\ufdd0"  # a Unicode noncharacter, which escapes a control token by splitting it in two
 _ZERO_WIDTH_SPACE = "\u200b"  # replaces `_BREAK` in a text that a processor will encode whole
 _TAG = re.compile(r"<.+>|\[.+\]")  # an added token that is markup, and not a word or whitespace
+_ANCHOR = 64  # characters before a text, which decide how its start is tokenised
 _SYSTEM, _TOOL = ({"role": role, "content": QUESTION} for role in ("system", "tool"))
 
 
@@ -144,6 +147,20 @@ class Renderer:
         pairs = zip(pieces, [*texts, ""], strict=True)
         return self._encode("".join(piece + text for piece, text in pairs))
 
+    def save(self, folder: Path) -> None:
+        """Save the tokenizer or processor, with a chat template that writes prompts as we do."""
+        saved, own = self.processing_class, self.processing_class.chat_template
+        if self._template:
+            saved.chat_template = with_defaults(self._template.source, self.settings, self.today)
+        try:
+            saved.save_pretrained(folder)
+        finally:
+            saved.chat_template = own
+
+    def decode_response(self, tokens: Sequence[int]) -> str:
+        """Decode all of a rollout's turns as verl does: whole, but without special tokens."""
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
+
     def decode(self, tokens: Sequence[int]) -> str:
         """Return the exact text of the tokens, special tokens included."""
         return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
@@ -153,6 +170,7 @@ class Renderer:
 
         Messages go through the chat template. Plain text does so only under `chat.wrap_text`.
         """
+        prompt = self._unwrapped(prompt)
         if not isinstance(prompt, str) or self.settings.wrap_text:
             text = self._apply_template(self._messages(prompt), generate=True, tools=tools)
             return self.encode_escaped(text)
@@ -167,7 +185,7 @@ class Renderer:
         Some templates write this differently from the generation prompt. A header that only adds to
         that is a part of the reply, and is left out.
         """
-        if isinstance(prompt, str) and not self.settings.wrap_text:
+        if isinstance(self._unwrapped(prompt), str) and not self.settings.wrap_text:
             return None
         messages = self._messages(prompt)
         history = self._apply_template([*messages, PROBE[1]]).partition(ANSWER)[0]
@@ -179,10 +197,10 @@ class Renderer:
         settings = self.settings
         is_chat = settings.wrap_text or settings.prerendered or not isinstance(prompt, str)
         ends = (self.end_of_turn if is_chat else None, self.tokenizer.eos_token_id, *self.end_ids)
-        text = self._format_after(prompt, completion).write(
-            self._escape(completion), self._end_text
-        )
-        return (*self.encode_escaped(text), next(i for i in ends if i is not None))
+        reply_format = self._format_after(self._unwrapped(prompt), completion)
+        text = reply_format.write(self._escape(completion), self._end_text)
+        tokens = self.encode_escaped(text, after=reply_format.opening)
+        return (*tokens, next(i for i in ends if i is not None))
 
     def completion_bound(self, completion: str) -> int:
         """Return an upper bound on the length of `encode_completion`, without tokenising."""
@@ -201,10 +219,32 @@ class Renderer:
         ends = [text.index(string) + len(string) for string in stop if string in text]
         return text[: min(ends, default=len(text))]
 
+    def without_control_tokens(self, text: str) -> str:
+        """Return a text that the model wrote, less any control tokens in it."""
+        return self._control_pattern.sub("", text)
+
     def has_control_token(self, text: str) -> bool:
-        """Return whether the text holds a control token that rendering will escape."""
-        match = self._control_pattern.search(MARKER.sub("", text) if self.processor else text)
-        return not self.settings.prerendered and bool(match)
+        """Return whether the text holds a control token."""
+        return bool(self._control_pattern.search(MARKER.sub("", text) if self.processor else text))
+
+    def is_prerendered(self, prompt: Conversation) -> bool:
+        """Return whether a prompt is taken as it is, with its control tokens."""
+        return self.settings.prerendered and isinstance(self._unwrapped(prompt), str)
+
+    @property
+    def wraps_instructions(self) -> bool:
+        """Whether a request in plain text, such as Alpaca's, goes through the chat template."""
+        is_open = self.settings.wrap_text is None and not self.settings.prerendered
+        return is_open and self._template is not None
+
+    def _unwrapped(self, prompt: Conversation) -> Conversation:
+        """Return the text of a lone message that holds a prerendered prompt, or else the prompt."""
+        if self.settings.prerendered and not isinstance(prompt, str) and len(prompt) == 1:
+            content = prompt[0]["content"]
+            return (
+                content if isinstance(content, str) and self.has_control_token(content) else prompt
+            )
+        return prompt
 
     def template_checks_content(self) -> bool:
         """Return whether the chat template may raise an error because of a message's text.
@@ -305,9 +345,22 @@ class Renderer:
             raise ValueError(f"the model's chat template has no place for its {media[0].kind}")
         return Rendered(tokens=self._encode(text), media=media, text=text)
 
-    def encode_escaped(self, escaped: str) -> Tokens:
-        """Tokenise the pieces between `_BREAK`s separately, so that no token spans one."""
-        return tuple(token for piece in escaped.split(_BREAK) for token in self._encode(piece))
+    def encode_escaped(self, escaped: str, after: str = "") -> Tokens:
+        """Tokenise the pieces between `_BREAK`s separately, so that no token spans one.
+
+        `after` is the text that comes before, if this does not start a sequence.
+        """
+        first, *rest = escaped.split(_BREAK)
+        tokens = self._encode_following(after[-_ANCHOR:], first) if after else self._encode(first)
+        return tokens + tuple(x for piece in rest for x in self._encode_following("\n", piece))
+
+    def _encode_following(self, before: str, text: str) -> Tokens:
+        """Tokenise a text as it is after another. Alone, SentencePiece would give it a space."""
+        for anchor in (before, "\n"):
+            start, whole = self._encode(anchor), self._encode(anchor + text)
+            if whole[: len(start)] == start:
+                return whole[len(start) :]
+        return self._encode(text)
 
     def _encode(self, text: str) -> Tokens:
         """Tokenise text as it stands, adding no special tokens."""

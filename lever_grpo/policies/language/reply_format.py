@@ -16,7 +16,7 @@ from lever_grpo.policies.language.chat_template import ANSWER, THOUGHT, ChatTemp
 
 OPEN_THOUGHT = re.compile(r"<think>(\s*)$")  # at the end of a prompt
 _THOUGHT_AND_ANSWER = re.compile(r"(?:<think>|(?!.*<think>))(.*?)</think>(.*)", re.S)
-_THOUGHT_FIELDS = ("reasoning_content", "thinking")  # the names that templates read it by
+THOUGHT_FIELDS = ("reasoning_content", "thinking")  # the names that templates read it by
 # gpt-oss may name the answer's type in its header, which its template never does.
 _CONTENT_TYPE = re.compile(r" ?<\|constrain\|>[^<]*(?=<\|message\|>)")
 
@@ -41,7 +41,7 @@ class ReplyFormat:
         opening, with_thought = template.after_prompt(prompt), ""
         answered = template.after_prompt(prompt, reply | {"content": _outline(completion)})
         with suppress(ValueError):
-            turn = template.after_prompt(prompt, reply | dict.fromkeys(_THOUGHT_FIELDS, THOUGHT))
+            turn = template.after_prompt(prompt, reply | dict.fromkeys(THOUGHT_FIELDS, THOUGHT))
             if THOUGHT in turn and turn.startswith(opening):
                 with_thought = turn.removeprefix(opening)
         return cls(opening, answered, with_thought)
@@ -59,7 +59,7 @@ class ReplyFormat:
             header = self.with_thought.partition(ANSWER)[0].replace(THOUGHT, parts[1].strip())
             text = header + parts[2].strip()
         elif not (parts or text.startswith("<think>")):
-            text = self._header_without_thought() + text
+            text = self.header_without_thought() + text
         elif OPEN_THOUGHT.search(self.opening):
             text = text.removeprefix("<think>").lstrip()
         else:  # the template has no form for the thought, and would perhaps drop it
@@ -85,7 +85,7 @@ class ReplyFormat:
         before = self.answered.rpartition(ANSWER)[0]
         return before.removeprefix(self.opening) if before.startswith(self.opening) else ""
 
-    def _header_without_thought(self) -> str:
+    def header_without_thought(self) -> str:
         """Return the header, made to close any thought that the generation prompt has opened.
 
         Some templates open one, as DeepSeek-R1's does, and leave it out of an answered turn.

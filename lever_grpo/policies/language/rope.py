@@ -16,13 +16,19 @@ def fix_rotary_factors(model: Any, longest_sequence: int) -> None:
     the short factors and trained under the long ones. vLLM, too, chooses once.
     """
     for rotary in model.modules():
-        if getattr(rotary, "rope_type", None) == "longrope":
+        if getattr(rotary, "rope_type", None) == "longrope" or hasattr(
+            rotary, "takes_long_factors"
+        ):
             original = rotary.config.rope_parameters["original_max_position_embeddings"]
+            is_long = longest_sequence > original
+            if getattr(rotary, "takes_long_factors", None) == is_long:
+                continue
+            rotary.rope_type, rotary.takes_long_factors = "longrope", is_long
             position = torch.tensor([[longest_sequence - 1]], device=model.device)
             rotary(position.float(), position)  # which selects the factors
             rotary.rope_type = "default"  # and now nothing selects them again
             _keep_cache_in_generate(model)
-            if longest_sequence > original:
+            if is_long:
                 console.say(
                     f"Sequences may pass the model's original context of {original} tokens, so all "
                     "positions take its long rotary factors."

@@ -13,7 +13,7 @@ from lever_grpo.config.language import Chat
 from lever_grpo.config.media import Images
 from lever_grpo.errors import UserError
 from lever_grpo.models import pretrained
-from lever_grpo.policies.language.chat_template import load_template
+from lever_grpo.policies.language.chat_template import load_template, without_defaults
 from lever_grpo.policies.language.renderer import Renderer
 from lever_grpo.policies.language.vision.processor import MediaProcessor
 
@@ -55,6 +55,7 @@ def load_renderer(
     if chat.template:  # set on what an export saves, so that it carries the template
         template = _supplied_template(chat.template, bool(media), trust)
         loaded.chat_template = tokenizer.chat_template = template
+    loaded.chat_template = without_defaults(loaded.chat_template)
     processor = MediaProcessor(loaded, model_config.model_type, media) if media else None
     return Renderer(tokenizer, chat, end_ids, processor, today)
 

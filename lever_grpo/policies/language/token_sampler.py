@@ -51,6 +51,9 @@ class TokenSampler:
         self.row_indices = torch.arange(rows, device=device)  # the same, on the device
         self.tokens = torch.zeros(rows, self.limit, dtype=torch.long, device=device)
         self.log_probs = torch.zeros(rows, self.limit, device=device)
+        is_processed = uniforms is not None and settings.changes_probabilities
+        # The log-probs that the tokens were drawn with, where those are not the policy's.
+        self.drawn_log_probs = self.log_probs.clone() if is_processed else self.log_probs
         self.step = 0
         self.lengths: dict[int, int] = {}  # of the rows that have ended
         self._end_ids = torch.tensor(renderer.end_ids, device=device)
@@ -77,7 +80,9 @@ class TokenSampler:
         if self.uniforms is None:
             tokens = processed.argmax(-1)
         else:
-            tokens = self._draw(self._scaled(processed).softmax(-1), self.uniforms[rows, self.step])
+            probabilities = self._scaled(processed).softmax(-1)
+            tokens, chances = self._draw(probabilities, self.uniforms[rows, self.step])
+            self.drawn_log_probs[rows, self.step] = chances.log()
         log_probs = self._scaled(logits).log_softmax(-1)
         self.tokens[rows, self.step] = tokens
         self.log_probs[rows, self.step] = log_probs.gather(-1, tokens[:, None])[:, 0]
@@ -86,11 +91,14 @@ class TokenSampler:
     def rollouts(self, weights_version: int | None = None) -> list[Rollout]:
         """Return each row's tokens and their log-probs, up to where the row ended."""
         rollouts = []
-        written = (values[:, : self.step].tolist() for values in (self.tokens, self.log_probs))
-        for row, (tokens, log_probs) in enumerate(zip(*written, strict=True)):
-            end, truncated = self.lengths.get(row, self.limit), row not in self.lengths
-            sampled = tuple(tokens[:end]), truncated, tuple(log_probs[:end])
-            rollouts.append(Rollout(*sampled, weights_version=weights_version))
+        columns = self.tokens, self.drawn_log_probs, self.log_probs
+        written = (values[:, : self.step].tolist() for values in columns)
+        for row, values in enumerate(zip(*written, strict=True)):
+            tokens, drawn, own = (tuple(x[: self.lengths.get(row, self.limit)]) for x in values)
+            sampled = tokens, row not in self.lengths, drawn
+            rollouts.append(
+                Rollout(*sampled, weights_version=weights_version, policy_log_probs=own)
+            )
         return rollouts
 
     def tokens_of(self, rows: Iterable[int]) -> dict[int, list[int]]:
@@ -116,12 +124,16 @@ class TokenSampler:
             logits = logits.index_fill(1, self._placeholders, -torch.inf)
         return logits
 
-    def _draw(self, probabilities: Tensor, uniforms: Tensor) -> Tensor:
-        """Sample a token for each row from those that min-p, top-k and top-p leave, in turn."""
+    def _draw(self, probabilities: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+        """Sample a token for each row from those that min-p, top-k and top-p leave, in turn.
+
+        Returns the tokens and the probabilities that they were drawn with, both [rows].
+        """
         if self.settings.min_p or self.settings.top_k:
             probabilities = self._without_tail(probabilities)
         if (top_p := self.settings.top_p) == 1:
-            return _inverse_cdf(probabilities, uniforms)
+            tokens = _inverse_cdf(probabilities, uniforms)
+            return tokens, probabilities.gather(-1, tokens[:, None])[:, 0]
         likeliest = None
         if not self.tuning.is_gpu:  # a CPU sorts slowly, and can look at a result without waiting
             likeliest = probabilities.topk(min(_USUAL_NUCLEUS, probabilities.shape[1]))
@@ -129,7 +141,8 @@ class TokenSampler:
             likeliest = probabilities.topk(probabilities.shape[1])
         ranked, order = likeliest
         nucleus = ranked.where(ranked.cumsum(-1) - ranked < top_p, 0)
-        return order.gather(-1, _inverse_cdf(nucleus, uniforms)[:, None])[:, 0]
+        ranks = _inverse_cdf(nucleus, uniforms)[:, None]
+        return order.gather(-1, ranks)[:, 0], nucleus.gather(-1, ranks)[:, 0] / nucleus.sum(-1)
 
     def _without_tail(self, probabilities: Tensor) -> Tensor:
         """Apply min-p and top-k to [rows, vocabulary], and scale each row back to a sum of 1."""

@@ -16,6 +16,7 @@ class Transcript:
         self._contexts = [] if is_examples_prompt else [(0, prompt)]
         self._loss_mask: list[bool] = []
         self._log_probs: list[float] = []
+        self._policy_log_probs: list[float] = []
         self._weights_version: int | None = None
 
     @property
@@ -28,6 +29,7 @@ class Transcript:
         self.context += Context.of(Rendered(tokens=reply.actions))
         self._loss_mask += reply.loss_mask
         self._log_probs += reply.log_probs or ()
+        self._policy_log_probs += reply.policy_log_probs
         self._weights_version = reply.weights_version
 
     def add_observation(self, observation: Context) -> None:
@@ -37,6 +39,7 @@ class Transcript:
         self.observations.append(range(start, start + count))
         self._loss_mask += [False] * count
         self._log_probs += [0.0] * count
+        self._policy_log_probs += [0.0] * count
         if observation.media:
             self._contexts.append((start + count, self.context))
 
@@ -47,6 +50,7 @@ class Transcript:
             actions=self.context.tokens[len(self._prompt.tokens) :],
             truncated=truncated,
             log_probs=tuple(self._log_probs) if is_sampled else None,
+            policy_log_probs=tuple(self._policy_log_probs) if is_sampled else (),
             loss_mask=tuple(self._loss_mask),
             weights_version=self._weights_version,
             contexts=tuple(self._contexts),

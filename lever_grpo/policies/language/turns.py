@@ -6,26 +6,26 @@ episode's past. It is given a made-up exchange followed by the new turn, which i
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
-from lever_grpo.data.conversations import Message, text_of
+from lever_grpo.data.conversations import Message, text_of, with_thought
 from lever_grpo.data.media import Medium
+from lever_grpo.data.messages import thought_of
 from lever_grpo.data.tools import Tools
-from lever_grpo.policies.language.chat_template import ANSWER, PROBE, QUESTION, THOUGHT
+from lever_grpo.policies.language.chat_template import (
+    ANSWER,
+    CALL_ID,
+    PROBE,
+    QUESTION,
+    THOUGHT,
+    calling,
+)
 from lever_grpo.policies.language.context import Context
 from lever_grpo.policies.language.renderer import Rendered, Renderer, Tokens
+from lever_grpo.policies.language.reply_format import THOUGHT_FIELDS, ReplyFormat
 
-_CALL_ID = "call00000"  # Mistral's templates insist on nine letters and digits
 _MARKERS = re.compile(f"[{ANSWER}{QUESTION}{THOUGHT}]")
 _LONGEST_TOKEN = 32  # characters, about; it spares tokenising the whole of a vast text
 _CUT_OFF = " [cut off]"
-
-
-def calling(name: str, arguments: dict[str, Any], content: str = "") -> Message:
-    """Return an assistant's message that calls one tool."""
-    function = {"name": name, "arguments": arguments}
-    call = {"type": "function", "id": _CALL_ID, "function": function}
-    return {"role": "assistant", "content": content, "tool_calls": [call]}
 
 
 class TurnRenderer:
@@ -35,6 +35,7 @@ class TurnRenderer:
         self.renderer, self.template = renderer, renderer.required_template()
         end_tokens = (re.escape(renderer.decode([token])) for token in renderer.end_ids)
         self._end = re.compile("|".join(end_tokens))
+        self._written_roles: set[tuple[str, ...]] = set()  # of observations that are seen whole
 
     def prompt(
         self, messages: Sequence[Message], media: tuple[Medium, ...], tools: Tools
@@ -44,11 +45,12 @@ class TurnRenderer:
 
     def reply(self, message: Message) -> Tokens:
         """Tokenise an assistant's message as the policy should write it, up to its end token."""
-        renderer, content = self.renderer, text_of(message)
-        if message.keys() == {"role", "content"}:
-            return renderer.encode_completion(PROBE[:1], content)
+        renderer, content, thought = self.renderer, text_of(message), thought_of(message)
+        if not message.get("tool_calls"):
+            return renderer.encode_completion(PROBE[:1], with_thought(message))
         opening = self.template.after_prompt(PROBE[:1])
-        escaped = renderer.escape_nested({**message, "content": content})
+        thoughts = dict.fromkeys(THOUGHT_FIELDS if thought else (), thought)
+        escaped = renderer.escape_nested({**message, **thoughts, "content": content})
         turn = self.template.after_prompt(PROBE[:1], escaped)
         names = (call["function"]["name"] for call in message.get("tool_calls") or ())
         if not all(name in turn for name in names):
@@ -56,14 +58,18 @@ class TurnRenderer:
                 "the chat template leaves out its tool calls. Set chat.template to one that has "
                 "them, such as chatml_tools"
             )
-        if not message.get("tool_calls") and (content not in turn or not turn.startswith(opening)):
-            return renderer.encode_completion(PROBE[:1], content)
-        if not turn.startswith(opening):
-            raise ValueError("the chat template writes a tool call where no sampled one could be")
         text = turn.removeprefix(opening)
+        if not turn.startswith(opening):  # which opens a thought that the turn lacks, say
+            reply_format = ReplyFormat.of_template(self.template, PROBE[:1])
+            before = reply_format.answered.rpartition(ANSWER)[0].rstrip()
+            if not turn.startswith(before):
+                raise ValueError(
+                    "the chat template writes a tool call where no sampled one could be"
+                )
+            text = reply_format.header_without_thought() + turn.removeprefix(before).lstrip()
         if end := self._end.search(text):
-            return renderer.encode_escaped(text[: end.end()])
-        return (*renderer.encode_escaped(text), renderer.end_ids[0])
+            return renderer.encode_escaped(text[: end.end()], after=opening)
+        return (*renderer.encode_escaped(text, after=opening), renderer.end_ids[0])
 
     def observation(
         self,
@@ -77,19 +83,14 @@ class TurnRenderer:
         `last_token` ended the first of them. If that was no end token, the observation adds one.
         """
         renderer = self.renderer
-        reply: Message = PROBE[1]
-        if results := [message for message in messages if message["role"] == "tool"]:
-            # Some templates name the tool after the call, and some drop a call's content.
-            reply = calling(results[0].get("name") or "tool", {"text": ANSWER}, ANSWER)
-        linked = [
-            x | {"tool_call_id": _CALL_ID} if x in results else x for x in map(dict, messages)
-        ]
-        escaped = renderer.escape_nested(linked, all_tags=True)
-        whole = self.template.apply(
-            [PROBE[0], reply, *escaped], True, renderer.escape_nested([*tools])
-        )
-        after_reply = whole.rpartition(ANSWER)[2]
-        end = self._end.search(after_reply)
+        roles = tuple(message["role"] for message in messages)
+        if roles not in self._written_roles:
+            marked = [{**message, "content": THOUGHT} for message in messages]
+            text, end = self._after_reply(marked, tools)
+            if text[end.end() if end else 0 :].count(THOUGHT) < len(messages):
+                raise ValueError("the chat template leaves one out")
+            self._written_roles.add(roles)
+        after_reply, end = self._after_reply(renderer.escape_nested([*messages], True), tools)
         start, stop = end.span() if end else (0, 0)
         has_ended = end is not None and last_token in renderer.end_ids
         if media:
@@ -98,6 +99,21 @@ class TurnRenderer:
         # Some tokenizers put a space before a text, unless it follows a special token.
         tokens = renderer.encode_escaped(after_reply[start:])
         return Context.of(Rendered(tokens=tokens[has_ended:]))
+
+    def _after_reply(
+        self, messages: Sequence[Message], tools: Tools
+    ) -> tuple[str, re.Match[str] | None]:
+        """Return what the template writes from a reply's text on, and where that reply ends."""
+        reply: Message = PROBE[1]
+        if results := [message for message in messages if message["role"] == "tool"]:
+            # Some templates name the tool after the call. Some write no call, or its content last.
+            content = "" if self.template.writes_calls else ANSWER
+            reply = calling(results[0].get("name") or "tool", {"text": ANSWER}, content)
+        linked = [{**x, "tool_call_id": CALL_ID} if x in results else x for x in messages]
+        escaped_tools = self.renderer.escape_nested([*tools])
+        text = self.template.apply([PROBE[0], reply, *linked], True, escaped_tools)
+        after_reply = text.rpartition(ANSWER)[2]
+        return after_reply, self._end.search(after_reply)
 
     def shortened(self, text: str, max_tokens: int) -> tuple[str, int]:
         """Return a text within about this many tokens, and its length, which is more if cut."""

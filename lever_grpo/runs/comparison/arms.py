@@ -1,7 +1,7 @@
 """Finding runs in folders, and grouping them into arms: runs that differ only in their seed."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, count
@@ -36,6 +36,22 @@ class Run(RunFolder):
     def flat_config(self) -> Settings:
         """The arm's name and the settings that decide the results, bar the seed, by dotted key."""
         return arm_settings(self.config)
+
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        """The content of config.yaml, or nothing if the run was refused before it had one."""
+        return self.record() if self.has_record() else {}
+
+    @property
+    def identity(self) -> dict[str, str]:
+        """The hashes of its held-out rows and of its graders. An earlier release's run has none."""
+        return dict(self.facts.get("identity", {}))
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether the run began to train, and has ended or paused without a final score."""
+        has_begun = self.facts.get("data_fingerprint")
+        return bool(has_begun and self.summary_data.get("status") != "finished")
 
     @cached_property
     def grpo_steps(self) -> list[dict[str, Any]]:
@@ -74,6 +90,8 @@ class Run(RunFolder):
         """What has gone wrong with the run's training, as a predicate, or None if nothing has."""
         if self.stop_code:
             return f"was stopped for {self.stop_code}"
+        if self.is_lost:
+            return "crashed" if self.summary_data else "was killed or is still running"
         return next((_TROUBLES[code] for code in self.finding_codes if code in _TROUBLES), None)
 
 
@@ -82,21 +100,30 @@ class Arm:
     """One configuration in a comparison, with its run for each seed."""
 
     name: str
-    ended: dict[int, Run]  # by seed: those that have finished or were stopped
+    ended: dict[int, Run]  # by seed: those that have finished or were lost
 
     @property
     def runs(self) -> dict[int, Run]:
         """The runs that have finished, by seed."""
-        return {seed: run for seed, run in self.ended.items() if not run.stop_code}
+        return {seed: run for seed, run in self.ended.items() if not run.is_lost}
 
     @property
-    def stopped(self) -> dict[int, Run]:
-        """The runs that the doctor has stopped, by seed."""
-        return {seed: run for seed, run in self.ended.items() if run.stop_code}
+    def lost(self) -> dict[int, Run]:
+        """The runs that the doctor has stopped, or that have crashed or not ended, by seed."""
+        return {seed: run for seed, run in self.ended.items() if run.is_lost}
+
+    @property
+    def losses(self) -> str:
+        """The numbers of its lost runs by kind, such as "2 crashed", or else nothing."""
+        kinds = Counter(
+            "stopped" if run.stop_code else "crashed" if run.summary_data else "unfinished"
+            for run in self.lost.values()
+        )
+        return ", ".join(f"{count} {kind}" for kind, count in kinds.items())
 
     @property
     def troubles(self) -> dict[int, str]:
-        """What has gone wrong with each run that stopped, collapsed or gamed the reward."""
+        """What has gone wrong with each run that was lost, collapsed or gamed the reward."""
         return {seed: run.trouble for seed, run in self.ended.items() if run.trouble}
 
 
@@ -118,21 +145,37 @@ def finished_runs(runs: Sequence[Run]) -> list[Run]:
     raise UserError(f"No run has finished.{reasons}")
 
 
-def group_into_arms(runs: Sequence[Run]) -> list[Arm]:
-    """Group finished and stopped runs into arms, each named by the settings that set it apart.
+def group_into_arms(runs: Sequence[Run], grader_of: Callable[[Run], str | None]) -> list[Arm]:
+    """Group finished and lost runs into arms, each named by the settings that set it apart.
 
-    Raises `UserError` if the finished runs differ in their data.
+    Runs are pooled only if their files, their code, their rows and their grader are the same.
     """
-    by_data = {run.summary_data["data_fingerprint"]: run.path for run in finished_runs(runs)}
-    if len(by_data) > 1:
-        first, second, *_ = by_data.values()
-        raise UserError(f"{first} and {second} differ in their data, so they can't be paired.")
-    arms = defaultdict[str, dict[int, Run]](dict)
-    for run, name in zip(runs, arm_names([run.flat_config for run in runs]), strict=True):
-        # Runs with the same settings and seed differ in their code or machine, and are arms too.
-        seed, names = run.config["seed"], chain([name], (f"{name} #{n}" for n in count(2)))
-        arms[next(label for label in names if seed not in arms[label])][seed] = run
+    settings = [dict(run.flat_config) for run in runs]
+    for key in {key for run in runs for key in run.facts.get("inputs", {})}:
+        _name_by_content(key, settings, [run.facts.get("inputs", {}).get(key) for run in runs])
+    graders = list(map(grader_of, runs))
+    usual = next(filter(None, graders), None)
+    for each, run, grader in zip(settings, runs, graders, strict=True):
+        each |= {"rows": run.facts["data_fingerprint"], "grader": grader or usual}
+    names = arm_names(settings)
+    arms: dict[str, dict[int, Run]] = {name: {} for name in names}
+    for run, name in sorted(zip(runs, names, strict=True), key=lambda pair: pair[0].is_lost):
+        seed = run.config["seed"]
+        if not (run.is_lost and seed in arms[name]):  # or else it was run again
+            # Runs with the same settings and seed differ in their machine, and are arms too.
+            labels = chain([name], (f"{name} #{n}" for n in count(2)))
+            arms[next(x for x in labels if seed not in arms.setdefault(x, {}))][seed] = run
     return [Arm(name, dict(sorted(by_seed.items()))) for name, by_seed in arms.items()]
+
+
+def _name_by_content(key: str, settings: list[Settings], hashes: list[Any]) -> None:
+    """Give a setting one value for each content that it names, in all the runs that record that."""
+    names: dict[str, Any] = {}
+    for each, content in zip(settings, hashes, strict=True):
+        if content is not None and key in each:
+            is_taken = each[key] in names.values()
+            name = f"{each[key]} (version {len(names) + 1})" if is_taken else each[key]
+            each[key] = names.setdefault(str(content), name)
 
 
 def arm_settings(config: Mapping[str, Any]) -> Settings:
@@ -188,5 +231,4 @@ def _runs_in(folder: Path) -> Iterator[Run]:
 
 def _job_order(run: Run) -> tuple[Path, int]:
     """Return a sort key for a run: its sweep's folder, then its job number."""
-    has_started = (run.path / "config.yaml").is_file()
-    return run.path.parent, (run.record().get("job") if has_started else None) or 0
+    return run.path.parent, run.facts.get("job") or 0

@@ -45,7 +45,7 @@ def curves_of(run: Run, scores: HeldOutScores) -> dict[str, Curve]:
     steps = [line["stage_step"] for line in run.grpo_steps]
     elapsed = accumulate(line.get("time/step", 0) for line in run.grpo_steps)
     seconds = dict(zip(steps, elapsed, strict=True))
-    validations = run.summary_data["stages"].get("grpo", {}).get("validations", [])
+    validations = run.summary_data.get("stages", {}).get("grpo", {}).get("validations", [])
     in_set = f"set/{scores.set_name}/{scores.metric}"
     points = {
         VALIDATION: [

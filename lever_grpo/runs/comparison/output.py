@@ -4,28 +4,20 @@ import base64
 from collections.abc import Sequence
 from pathlib import Path
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
 from lever_grpo.data.files import atomic_write, write_text
 from lever_grpo.runs.comparison import formats, records, statements
 from lever_grpo.runs.comparison.figures import render_figures
 from lever_grpo.runs.comparison.table import Comparison
 from lever_grpo.runs.report.html import render
+from lever_grpo.runtime import console
 
 
 def show(comparison: Comparison, identical_arms: Sequence[str]) -> None:
     """Print the comparison's tables, notes and verdict in the terminal."""
-    # A line that the terminal has to wrap reads better than a cell that is cut up.
-    console = Console(markup=False, highlight=False, emoji=False, width=999)
     for cells in (records.result_cells(comparison), records.training_cells(comparison)):
-        table = Table(*cells[0], box=box.SIMPLE_HEAD)
-        for row in cells:
-            table.add_row(*row.values())
-        console.print(table)
+        console.show_table([[*cells[0]], *([*row.values()] for row in cells)], numeric=False)
     lines = [*_notes(comparison, identical_arms), "", statements.verdict(comparison)]
-    console.print("\n".join(lines), soft_wrap=True)
+    console.show("\n".join(lines))
 
 
 def write(comparison: Comparison, identical_arms: Sequence[str], folder: Path) -> Path:

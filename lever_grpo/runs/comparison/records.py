@@ -32,7 +32,7 @@ def arm_records(comparison: Comparison) -> list[Record]:
             "findings": _finding_codes(row.arm),
             "margin": comparison.design.margin,
             "needs": statements.needs(row),
-            "stopped": len(row.arm.stopped),
+            "stopped": len(row.arm.lost),
             "curve_area": mean_if_any(comparison.areas[row.arm.name].values()),
             **_columns("curve_area_difference", _area_difference(comparison, row)),
             "format_version": FORMAT_VERSION,
@@ -42,7 +42,7 @@ def arm_records(comparison: Comparison) -> list[Record]:
 
 
 def seed_records(comparison: Comparison) -> list[Record]:
-    """Return the final score of each run. One that was stopped has none."""
+    """Return the final score of each run. One that was lost has none."""
     return [
         {
             "arm": row.arm.name,
@@ -79,7 +79,7 @@ def result_cells(comparison: Comparison) -> Cells:
     """Return the table of each arm's score, its difference from the baseline and its answer."""
     scores, cells = comparison.scores, []
     for row in comparison.rows:
-        stopped = f" ({len(row.arm.stopped)} stopped)" * bool(row.arm.stopped)
+        stopped = f" ({row.arm.losses})" * bool(row.arm.lost)
         interval = row.difference and row.difference.interval
         cells.append(
             {
@@ -113,7 +113,7 @@ def training_cells(comparison: Comparison) -> Cells:
 
 
 def _area_difference(comparison: Comparison, row: ArmResult) -> Estimate | None:
-    if row.arm is row.baseline:
+    if row.arm is row.baseline or not (row.is_comparable and comparison.scores.shares_val):
         return None
     areas, span = comparison.areas, comparison.scores.possible[1] - comparison.scores.possible[0]
     tail = comparison.design.difference_tail

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import get_args
+from typing import Any, get_args
 
 from lever_grpo.core.estimates import is_share
 from lever_grpo.runs.comparison.arms import Arm
@@ -31,7 +31,9 @@ def verdict(comparison: Comparison) -> str:
         name, best = max(clear.items(), key=lambda item: item[1].mean)
         size = f"{scores.format_estimate(best.interval, signed=True)}{scores.unit}"
         sentences = [f"{name} is {best.answer} than {base.arm.name}: {size} of {scores.metric}."]
-    elif not counts["unresolved"]:
+    elif counts["not comparable"] == len(others):
+        sentences = [f"The arms can't be compared: their {scores.metric} is defined differently."]
+    elif counts["the same"] == len(others):
         subject = "Every arm" if len(others) > 1 else others[0].arm.name
         sentences = [f"{subject} is the same as {base.arm.name}, within {margin}."]
     elif len(others) == 1:
@@ -39,23 +41,34 @@ def verdict(comparison: Comparison) -> str:
     else:
         sentences = [f"No arm has been found better or worse than {base.arm.name}."]
     if len(others) > 1 and counts["the same"] < len(others):
-        tally = ", ".join(f"{counts[x]} {x}" for x in get_args(Answer) if counts[x])
+        answers: tuple[Any, ...] = (*get_args(Answer), "not comparable")
+        tally = ", ".join(f"{counts[x]} {x}" for x in answers if counts[x])
         tally = tally.replace("the same", f"the same within {margin}")
         sentences.append(f"Of the {len(others)} arms beside it: {tally}.")
     troubled = sum(len(arm.troubles) for arm in comparison.arms)
     if troubled:
-        sentences.append(f"{_count(troubled, 'run')} stopped, collapsed or gamed the reward.")
+        sentences.append(
+            f"{_count(troubled, 'run')} stopped, crashed, collapsed or gamed the reward."
+        )
+    if missing := sum(len(seeds) for x in comparison.sweeps for seeds in x.missing().values()):
+        planned = sum(len(sweep.jobs) for sweep in comparison.sweeps)
+        sentences.append(f"{missing} of the {planned} jobs have not run.")
     return " ".join(sentences)
 
 
 def warnings(comparison: Comparison) -> list[str]:
     """Return what a reader must not miss: runs in trouble or left out, and a ceiling or floor."""
     sentences = [_troubles(arm) for arm in comparison.arms if arm.troubles]
-    stopped = {run.path for arm in comparison.arms for run in arm.stopped.values()}
+    stopped = {run.path for arm in comparison.arms for run in arm.lost.values() if run.stop_code}
     sentences += [
         f"Left out: {path.name}, {reason}"
         for path, reason in comparison.excluded.items()
         if path not in stopped
+    ]
+    sentences += [
+        f"{arm} has not run on seed {', '.join(map(str, seeds))}. The same command continues it."
+        for sweep in comparison.sweeps
+        for arm, seeds in sweep.missing().items()
     ]
     return [*sentences, *_divergence(comparison), *_lack_of_room(comparison), *_biases(comparison)]
 
@@ -73,7 +86,7 @@ def advice(comparison: Comparison) -> list[str]:
 
 def needs(row: ArmResult) -> str:
     """Say about how many more seeds or examples would resolve an arm, or return nothing."""
-    if row.answer != "unresolved" or row.has_stops or row.difference is None:
+    if row.answer != "unresolved" or row.has_losses or row.difference is None:
         return ""
     noise = row.difference.noise
     if noise.seeds < 2:
@@ -111,7 +124,7 @@ def _how_to_get_examples(comparison: Comparison) -> str:
     """List those ways to more held-out evidence that the runs have not used."""
     scores, config = comparison.scores, comparison.runs[0].config
     cap, test_rows = config["data"]["max_test"], sum(x == "test" for x, _ in scores.examples)
-    is_capped = cap is not None and test_rows >= cap
+    is_capped = test_rows == (config["data"]["max_split_test"] if cap == "auto" else cap)
     ways = {
         "data.max_test=null takes every test row.": is_capped,
         "Give data.test more rows.": not is_capped,
@@ -122,9 +135,13 @@ def _how_to_get_examples(comparison: Comparison) -> str:
 
 
 def _limit(row: ArmResult) -> str:
-    if row.has_stops:
-        whose = "its" if row.arm.stopped else "the baseline's"
-        return f"{whose} stopped runs have no score. doctor.on_fault=warn lets them finish"
+    if row.has_losses:
+        whose, lost = (
+            ("its", row.arm.lost) if row.arm.lost else ("the baseline's", row.baseline.lost)
+        )
+        if all(run.stop_code for run in lost.values()):
+            return f"{whose} stopped runs have no score. doctor.on_fault=warn lets them finish"
+        return f"{whose} unfinished runs have no score. Mend their cause, and run them again"
     if row.difference and row.difference.noise.seeds < 2:
         return "one seed says nothing of the noise between seeds. Run three or more"
     lack = needs(row)
@@ -158,7 +175,7 @@ def _divergence(comparison: Comparison) -> Iterator[str]:
 def _lack_of_room(comparison: Comparison) -> Iterator[str]:
     """Yield a sentence if the arms are at the ceiling, at the floor, or where they started."""
     scores, margin = comparison.scores, comparison.design.margin
-    means = [row.mean.mean for row in comparison.rows if row.mean]
+    means = [row.mean.mean for row in comparison.rows if row.mean and row.is_comparable]
     levels = comparison.reference_levels
     if len(means) < 2:
         return
@@ -186,7 +203,13 @@ def _biases(comparison: Comparison) -> Iterator[str]:
             "These validation rows also chose each run's checkpoint, which flatters noisy arms, "
             "and makes an arm that only does harm tie with its start."
         )
-    if scores.metric == "reward" and any(key.startswith("reward.") for key in comparison.keys):
+    if names := [row.arm.name for row in comparison.rows if not row.is_comparable]:
+        yield (
+            f"The {scores.metric} of {' and '.join(names)} is defined differently from the "
+            "baseline's, by other code, models or settings, so no difference is given."
+        )
+    is_unknown = not all(run.identity for run in comparison.runs)
+    if is_unknown and scores.metric == "reward" and "reward." in " ".join(comparison.keys):
         yield "The arms' rewards are defined differently, so this ranks nothing."
 
 

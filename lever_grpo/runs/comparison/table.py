@@ -22,6 +22,7 @@ from lever_grpo.runs.comparison.inference import (
     paired_seeds,
 )
 from lever_grpo.runs.comparison.scores import HeldOutScores
+from lever_grpo.runs.sweep_record import SweepRecord
 
 
 @dataclass(frozen=True)
@@ -33,25 +34,26 @@ class ArmResult:
     seed_means: dict[int, float]
     mean: Estimate | None
     difference: Difference | None  # from the baseline, and None for that arm
+    is_comparable: bool = True  # whether it has the baseline's grader
 
     @property
-    def has_stops(self) -> bool:
-        """Whether the doctor has stopped a run of this arm or of the baseline."""
-        return bool(self.arm.stopped or self.baseline.stopped)
+    def has_losses(self) -> bool:
+        """Whether a run of this arm or of the baseline was stopped, or has crashed or not ended."""
+        return bool(self.arm.lost or self.baseline.lost)
 
     @property
-    def answer(self) -> Answer | Literal["baseline"]:
-        """The arm's answer, unless leaving out the stopped runs may have brought it about.
+    def answer(self) -> Answer | Literal["baseline", "not comparable"]:
+        """The arm's answer, unless leaving out the lost runs may have brought it about.
 
-        The runs that were not stopped flatter their arm. So an arm with stops can only be found
-        worse, and against a baseline with stops an arm can only be found better.
+        The runs that were not lost flatter their arm. So an arm with losses can only be found
+        worse, and against a baseline with losses an arm can only be found better.
         """
         if self.arm is self.baseline:
             return "baseline"
+        if not self.is_comparable:
+            return "not comparable"
         answer = self.difference.answer if self.difference else "unresolved"
-        if (self.arm.stopped and answer != "worse") or (
-            self.baseline.stopped and answer != "better"
-        ):
+        if (self.arm.lost and answer != "worse") or (self.baseline.lost and answer != "better"):
             return "unresolved"
         return answer
 
@@ -60,18 +62,27 @@ class Comparison:
     """Runs grouped into arms, each compared with a baseline arm on one held-out metric.
 
     `rows` has the baseline first: the arm that `settings` names, or else the first one that has a
-    finished run.
+    finished run. `sweeps` are the records of those that the runs are meant to be all of.
     """
 
-    def __init__(self, runs: Sequence[Run], settings: Sweep, set_name: str | None = None) -> None:
+    def __init__(
+        self,
+        runs: Sequence[Run],
+        settings: Sweep,
+        set_name: str | None = None,
+        sweeps: Sequence[SweepRecord] = (),
+    ) -> None:
         self.excluded = {run.path: run.exclusion_reason for run in runs if run.exclusion_reason}
         self.runs = finished_runs(runs)
-        ended = [run for run in runs if not run.exclusion_reason or run.stop_code]
+        ended = [run for run in runs if not run.exclusion_reason or run.is_lost]
         self.keys = differing_keys([run.flat_config for run in ended])
-        self.arms = _baseline_first(group_into_arms(ended), settings.baseline)
         self.scores = HeldOutScores(self.runs, settings.split, settings.metric, set_name)
+        arms = group_into_arms(ended, self.scores.grader_of)
+        self.arms, self.sweeps = _baseline_first(arms, settings.baseline), sweeps
+        planned = ({arm for arm, _ in sweep.jobs.values()} for sweep in sweeps)
+        arm_count = max(map(len, [arms, *planned]))
         margin = settings.margin * self.scores.scale / 100
-        self.design = Design(margin, len(self.arms) - 1, settings.max_seeds)
+        self.design = Design(margin, arm_count - 1, settings.max_seeds)
         self.rows = self._compare()
 
     @cached_property
@@ -124,14 +135,19 @@ class Comparison:
             arm.name: {seed: self.scores.of(run) for seed, run in arm.runs.items()}
             for arm in self.arms
         }
-        others = {arm.name: tables[arm.name] for arm in self.arms[1:] if arm.runs}
+        alike = [arm for arm in self.arms if len(self._graders(baseline, arm)) < 2]
+        others = {arm.name: tables[arm.name] for arm in alike[1:] if arm.runs}
         found = differences(tables[baseline.name], [*others.values()], self.design, possible)
         by_name = dict(zip(others, found, strict=True))
         for arm, table in zip(self.arms, tables.values(), strict=True):
             seed_means = {seed: fmean(scores) for seed, scores in table.items()}
             mean = estimate_mean(np.array([*table.values()]), possible) if table else None
-            rows.append(ArmResult(arm, baseline, seed_means, mean, by_name.get(arm.name)))
+            difference = by_name.get(arm.name)
+            rows.append(ArmResult(arm, baseline, seed_means, mean, difference, arm in alike))
         return rows
+
+    def _graders(self, *arms: Arm) -> set[str | None]:
+        return {self.scores.grader_of(run) for arm in arms for run in arm.runs.values()} - {None}
 
 
 def _baseline_first(arms: list[Arm], name: str | None) -> list[Arm]:

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 from lever_grpo.config.sampler import VllmSampling
+from lever_grpo.runtime.secrets import revealed
 from lever_grpo.samplers.vllm.requirements import ENVIRONMENT, Requirements
 
 _ENTRY_POINT = "vllm.entrypoints.launchers.api_server.entry"
@@ -31,7 +32,7 @@ class ServerProcess:
         self.python = str(Path(settings.python or sys.executable).expanduser())
         self._command = [self.python, "-m", _ENTRY_POINT, "--model", needs.model]
         self._command += ["--host", "127.0.0.1", "--port", str(port), *needs.arguments()]
-        self._command += [*placement, *settings.arguments]
+        self._command += [*placement, *revealed(settings.arguments)]
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(_TRAINER_VARIABLES)}
         self._environment = inherited | ENVIRONMENT | _PRIVATE
         self._environment["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(_LOOPBACK_INTERFACE)

@@ -46,10 +46,8 @@ class VllmSampler(RemoteSampler[Rendered]):
         self._needs, self._placement = plan_server(policy, config, context)
         root = self.settings.weights_dir or Path(config.cache_dir, "vllm")
         self._root = Path(root).expanduser().resolve()
-        decoding = self.decoding
-        penalises = decoding.presence_penalty or decoding.frequency_penalty
-        forbids = decoding.min_new_tokens or self.renderer.placeholder_ids
-        self.reports_policy_log_probs = not (decoding.cuts_tail or penalises or forbids)
+        is_processed = self.decoding.changes_probabilities or self.renderer.placeholder_ids
+        self.reports_policy_log_probs, self.draws_from_policy = not is_processed, False
 
     @contextmanager
     def running(self) -> Iterator[None]:

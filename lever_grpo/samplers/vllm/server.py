@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from lever_grpo.config.sampler import VllmSampling
 from lever_grpo.errors import Outage, UserError
 from lever_grpo.runtime import console, shutdown
+from lever_grpo.runtime.secrets import revealed
 from lever_grpo.samplers.vllm import weights
 from lever_grpo.samplers.vllm.client import Client, Json, Refused, ServerLost, connect
 from lever_grpo.samplers.vllm.process import ServerProcess
@@ -230,7 +231,9 @@ def open_server(
         if settings.base_url is None:
             process = ServerProcess(settings, needs, placement, folder / "vllm.log")
             stack.callback(process.kill)
-        url = process.url if process else str(settings.base_url).rstrip("/").removesuffix("/v1")
+        url = (
+            process.url if process else revealed(settings.base_url).rstrip("/").removesuffix("/v1")
+        )
         client = stack.enter_context(connect(url, settings.timeout))
         server = Server(settings, needs, client, process)
         stack.callback(server.leave)

@@ -5,6 +5,7 @@ from itertools import groupby
 
 from lever_grpo.core.rollouts import Rollout
 from lever_grpo.data.conversations import Message, count_media, text_of
+from lever_grpo.data.messages import is_learnt
 from lever_grpo.policies.language.context import Context
 from lever_grpo.policies.language.transcript import Transcript
 from lever_grpo.policies.language.turns import TurnRenderer
@@ -35,9 +36,7 @@ def dialogue_target(example: PromptExample, turns: TurnRenderer) -> tuple[Rollou
             media = dialogue.media[shown : shown + count_media(messages)]
             last_token, shown = transcript.context.tokens[-1], shown + len(media)
             transcript.add_observation(turns.observation(messages, media, row.tools, last_token))
-    if not (rollout := transcript.rollout()).chosen_count:
-        raise ValueError("none of the assistant's messages has any weight")
-    return rollout, transcript.context.length
+    return transcript.rollout(), transcript.context.length
 
 
 def _as_one_reply(messages: Sequence[Message]) -> Message:
@@ -49,5 +48,8 @@ def _as_one_reply(messages: Sequence[Message]) -> Message:
 
 
 def _is_learnt(messages: Sequence[Message]) -> bool:
-    """Return whether a reply has neither OpenAI's `weight: 0` nor ms-swift's `loss: false`."""
-    return all(message.get("weight", 1) and message.get("loss", True) for message in messages)
+    """Return whether a turn's messages are marked to be learnt, which all or none must be."""
+    marks = set(map(is_learnt, messages))
+    if len(marks) > 1:
+        raise ValueError("only a part of one of the assistant's turns is marked to be learnt")
+    return marks.pop()

@@ -3,13 +3,14 @@
 import json
 from collections.abc import Sequence
 
-from lever_grpo.data.conversations import Message, text_of
+from lever_grpo.data.conversations import Message, text_of, with_thought
+from lever_grpo.data.messages import thought_of
 
 
 def episode_text(messages: Sequence[Message]) -> str:
     """Write each message after its speaker's name. A lone reply without calls is just its text."""
     if len(messages) == 1 and not messages[0].get("tool_calls"):
-        return text_of(messages[0])
+        return with_thought(messages[0])
     return "\n".join(f"[{x.get('name') or x['role']}] {_with_calls(x)}" for x in messages)
 
 
@@ -19,7 +20,7 @@ def plain_messages(messages: Sequence[Message]) -> list[Message]:
 
 
 def _with_calls(message: Message) -> str:
-    thought = message.get("reasoning_content") or message.get("thinking")
+    thought = thought_of(message)
     functions = (call["function"] for call in message.get("tool_calls") or ())
     calls = (f"{x['name']}({json.dumps(x['arguments'], ensure_ascii=False)})" for x in functions)
     return " ".join(

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from lever_grpo.config.schema import Data
 from lever_grpo.core.lazy import Lazy
 from lever_grpo.data.conversations import ChatRow, check_markers
+from lever_grpo.data.losses import report_loss
 from lever_grpo.data.records import BadRows
 from lever_grpo.errors import UserError
+from lever_grpo.policies.language.chat_template import left_out
 from lever_grpo.policies.language.policy import Prompt
 from lever_grpo.policies.language.renderer import Renderer, Tokens, token_count_bound
 from lever_grpo.runtime import console
@@ -34,28 +37,32 @@ def build_examples(
     rows: Sequence[ChatRow],
     renderer: Renderer,
     limit: int,
-    skip: bool,
+    data: Data,
     cache_dir: str | None = None,
 ) -> list[PromptExample]:
-    """Build an example from each row. A bad row raises UserError, or is left out under `skip`.
+    """Build an example from each row. A bad row raises UserError, or is skipped.
 
     A prompt is never truncated: one of more than `limit` tokens is a bad row. The sizes of the
     rows' media are kept in `cache_dir`, if given, so that a later call need not decode them.
     """
-    bad_rows, builder = BadRows(skip), PromptBuilder(rows, renderer, limit, cache_dir)
+    bad_rows, builder = BadRows(data.skip_bad_rows), PromptBuilder(rows, renderer, limit, cache_dir)
     examples: list[PromptExample] = []
     for row in rows:
         try:
             examples.append(builder.build(len(examples), row))
         except ValueError as error:
             bad_rows.add(f"{row.where}: {error}.")
+            continue
+        if loss := builder.loss_in(examples[-1].row):
+            report_loss(data, row.where, loss)
     bad_rows.report()
     if rows and not examples:
         raise UserError(f"None of {len(rows)} prompts can be used, such as {rows[0].where}.")
     if escaped := builder.rows_with_control_tokens:
         console.warn(
             f"{len(escaped)} prompts hold chat control tokens, which are read as plain text. One "
-            f"is {escaped[0].where}. If the template is applied already, set chat.prerendered=true."
+            f"is {escaped[0].where}. If the template is applied already, set "
+            "chat.prerendered=true, and give each prompt as one text."
         )
     return examples
 
@@ -77,12 +84,16 @@ class PromptBuilder:
         self.rows_with_control_tokens: list[ChatRow] = []
         # The shortest length seen for each structure, which bounds what the template adds to it.
         self.overheads: dict[object, int] = {}
+        self.losses: dict[object, str] = {}  # by the outline of a conversation
         self.may_defer = not renderer.template_checks_content()
         self.tokenise = partial(_tokenise, renderer)
 
     def build(self, index: int, row: ChatRow) -> PromptExample:
         """Return the row's example, with `index` as its id. Raises ValueError for a bad row."""
-        if has_control_token := self.renderer.has_control_token(row.input):
+        if row.is_instruction and self.renderer.wraps_instructions:
+            row = replace(row, prompt=row.messages)
+        has_control_token = self.renderer.has_control_token(row.input)
+        if has_control_token and not self.renderer.is_prerendered(row.prompt):
             self.rows_with_control_tokens.append(row)
         if self.renderer.processor and not row.media:
             check_markers(row.input, ())
@@ -110,6 +121,17 @@ class PromptBuilder:
             length_bound=length,
             **vars(rendered),
         )
+
+    def loss_in(self, row: ChatRow) -> str:
+        """Say what the chat template leaves out of a row's conversation, or return nothing."""
+        messages = row.dialogue.messages if row.dialogue else row.prompt
+        if isinstance(messages, str) or self.renderer.is_prerendered(row.prompt):
+            return ""
+        outline = tuple((x["role"], bool(x["content"]), "tool_calls" in x) for x in messages)
+        if outline not in self.losses:
+            template = self.renderer.required_template()
+            self.losses[outline] = left_out(template, messages, row.tools)
+        return self.losses[outline]
 
 
 def _tokenise(renderer: Renderer, example: PromptExample) -> Tokens:

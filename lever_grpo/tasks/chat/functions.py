@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lever_grpo.config.functions import accepted_arguments, describe_raised, signature_of
+from lever_grpo.core.seeds import seeded_globals
 from lever_grpo.errors import UserError
 from lever_grpo.runtime.event_loop import run_coroutine
 from lever_grpo.runtime.time_limit import time_limit
@@ -63,16 +64,32 @@ class RewardFunction:
         self.function = function
         self.timeout = timeout
         self._signature = signature_of(function)
+        self._is_random = False  # whether it has been seen to draw from a global generator
 
     def __call__(self, call: RewardBatch) -> Scores:
-        """Return a valid reward for each completion, or raise `RewardFailure`."""
+        """Return a valid reward for each completion, or raise `RewardFailure`.
+
+        A function that draws random numbers gets one group at a time, under that group's seed, so
+        that its rewards don't depend on how the groups are dealt to ranks.
+        """
+        if not self._is_random or len(call.groups) == 1:
+            with seeded_globals("reward", call.seeds[0]) as has_drawn:
+                scores = self._score(call)
+                # The judge, which alone has no time limit here, draws the pauses of its retries.
+                self._is_random |= has_drawn() and self.timeout is not None
+            if not self._is_random or len(call.groups) == 1:
+                return scores
+        return Scores.joined([self(call.for_group(i)) for i in range(len(call.groups))])
+
+    def _score(self, call: RewardBatch) -> Scores:
         metrics: list[tuple[str, float]] = []
         extras: dict[str, list[Any]] = {}
         loggers = {
             "log_metric": lambda name, value: metrics.append((name, float(value))),
             "log_extra": lambda column, values: extras.update({column: list(values)}),
         }
-        columns = {name: list(values) for name, values in call.columns.items()}
+        columns = accepted_arguments(self._signature, dict(call.columns))
+        columns = {name: _copied(list(values)) for name, values in columns.items()}
         rewards = self._invoke({**columns, **call.shared, **loggers})
         rewards = rewards.tolist() if hasattr(rewards, "tolist") else rewards
         if not isinstance(rewards, list | tuple):
@@ -104,6 +121,13 @@ class RewardFunction:
         message = f"took longer than reward.timeout={self.timeout:g} seconds"
         warning = f"The reward function {self.name} {message}."
         return time_limit(self.timeout, RewardTimeout(message), warning)
+
+
+def _copied(value: Any) -> Any:
+    """Copy lists and dicts at every depth, so that a function may change those that it is given."""
+    if type(value) is list:
+        return list(map(_copied, value))
+    return {key: _copied(value[key]) for key in value} if type(value) is dict else value
 
 
 def validate_reward(value: Any) -> float | None:

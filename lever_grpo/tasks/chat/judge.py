@@ -33,6 +33,7 @@ _RESPONSE_FORMAT = {
     "type": "json_schema",
     "json_schema": {"name": "grade", "strict": True, "schema": _SCORE_SCHEMA},
 }
+_PROBE = '{"prompt": "Name two large rivers.", "reply": "The Nile, and perhaps Peru."}'
 _MAX_OBJECTS = 200  # how many JSON objects are tried, from the end of the judge's answer
 
 
@@ -52,7 +53,6 @@ class LlmJudge:
     ) -> list[Reward]:
         """Return each completion's score: None outside `judge.tasks`, `Unscored` on a failure."""
         settings = self.settings
-        identity = (settings.name, settings.base_url, settings.temperature, self.system_prompt)
         episodes = lever_grpo_episodes or [None] * len(completions)
         messages = [
             _user_message(row, completion_text(completion), episode)
@@ -60,7 +60,7 @@ class LlmJudge:
             else ""
             for row, completion, episode in zip(lever_grpo_rows, completions, episodes, strict=True)
         ]
-        keys = {message: digest(identity, message) for message in messages if message}
+        keys = {message: digest(self._cache_key, message) for message in messages if message}
         cached = self.cache.get(keys.values())
 
         def grade(message: str) -> None:
@@ -72,6 +72,17 @@ class LlmJudge:
         )
         scores = {message: float(cached[key]) for message, key in keys.items() if key in cached}
         return [scores.get(message, Unscored()) if message else None for message in messages]
+
+    @property
+    def identity(self) -> object:
+        """JSON values that change with the judge's model, its rubric and its tasks."""
+        settings = self.settings
+        return self._endpoint.model, settings.temperature, self.system_prompt, settings.tasks
+
+    @cached_property
+    def _cache_key(self) -> str:
+        reply = self._endpoint.probe("chat", self.system_prompt, _PROBE, temperature=0)
+        return digest(self.identity, self.settings.base_url, reply)
 
     def _request_score(self, message: str) -> float:
         """Send one message to the judge, and return the score in its answer."""

@@ -13,6 +13,7 @@ class RewardBatch:
     shared: Mapping[str, Any]  # arguments with one value for the whole call
     groups: Sequence[slice]  # each group's span in the columns
     locations: Sequence[str]  # each group's file and row, for error messages
+    seeds: Sequence[int]  # of each group, for a function that draws random numbers
 
     @property
     def size(self) -> int:
@@ -23,7 +24,8 @@ class RewardBatch:
         """Return the call with only one of its groups."""
         span, location = self.groups[index], self.locations[index]
         columns = {name: values[span] for name, values in self.columns.items()}
-        return RewardBatch(columns, self.shared, [slice(0, span.stop - span.start)], [location])
+        whole = slice(0, span.stop - span.start)
+        return RewardBatch(columns, self.shared, [whole], [location], [self.seeds[index]])
 
     def with_completions(self, as_text: bool) -> "RewardBatch":
         """Return the call with each completion as text, or else as a list of messages."""

@@ -28,7 +28,9 @@ class RewardBatchBuilder:
     has_media: bool
     trainer_state: TrainerState
 
-    def build(self, examples: Sequence[PromptExample], rollouts: GroupedRollouts) -> RewardBatch:
+    def build(
+        self, examples: Sequence[PromptExample], rollouts: GroupedRollouts, seeds: Sequence[int]
+    ) -> RewardBatch:
         """Return the batch for a group of rollouts of each example."""
         owners = [i for i, group in enumerate(rollouts) for _ in group]  # each rollout's example
         rows, flat = [examples[i].row for i in owners], list(itertools.chain(*rollouts))
@@ -42,6 +44,13 @@ class RewardBatchBuilder:
         if episodes := [rollout.episode for rollout in flat if rollout.episode]:
             columns["lever_grpo_episodes"] = episodes
             columns["prompts"] = [episode.prompt for episode in episodes]
+            columns["lever_grpo_responses"] = [
+                self.renderer.decode_response(x.actions) for x in flat
+            ]
+            opened = zip(columns["in_thought"], episodes, strict=True)
+            columns["in_thought"] = [
+                x and "reasoning_content" not in y.messages[-1] for x, y in opened
+            ]
             if self.config.environment.factory:
                 columns["environments"] = [episode.environment for episode in episodes]
         if self.has_media:
@@ -50,7 +59,8 @@ class RewardBatchBuilder:
         ends = list(itertools.accumulate(map(len, rollouts), initial=0))
         groups = [slice(*span) for span in itertools.pairwise(ends)]
         locations = [example.row.where for example in examples]
-        return RewardBatch(columns, {"trainer_state": self.trainer_state}, groups, locations)
+        seeds = seeds or [example.id for example in examples]
+        return RewardBatch(columns, {"trainer_state": self.trainer_state}, groups, locations, seeds)
 
     def _completion(self, row: ChatRow, rollout: Rollout) -> Any:
         """Return a rollout in its prompt's form: text, or messages."""

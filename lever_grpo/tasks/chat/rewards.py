@@ -9,10 +9,11 @@ from typing import Any
 from lever_grpo.config.functions import find
 from lever_grpo.config.language import Functions
 from lever_grpo.core.rollouts import RewardResult
+from lever_grpo.data.conversations import with_thought
 from lever_grpo.errors import UserError
 from lever_grpo.tasks.chat.functions import Reward, RewardFunction, Skipped
 from lever_grpo.tasks.chat.retries import RetriedFunction
-from lever_grpo.tasks.chat.reward_batch import RewardBatch, completion_text
+from lever_grpo.tasks.chat.reward_batch import RewardBatch, completion_messages
 from lever_grpo.tasks.chat.verl import from_verl, is_verl_function
 
 # For each completion, whether its prompt ends in a `<think>` that the chat template wrote.
@@ -25,6 +26,7 @@ class Rewards:
     def __init__(self, settings: Functions, built_in: Mapping[str, Callable[..., Any]]) -> None:
         self.settings = settings
         self.functions: dict[str, RetriedFunction] = {}
+        self.own_functions: list[Callable[..., Any]] = []  # those that are not ours
         for source in settings.functions:
             name = reward_name(source)
             if ":" not in source and name not in built_in:
@@ -35,6 +37,8 @@ class Rewards:
             if name in self.functions:
                 raise UserError(f"reward.functions has two functions named {name}. Rename one.")
             function = built_in[source] if source in built_in else find(source)
+            if ":" in source or not function.__module__.startswith(("lever_grpo.", "functools")):
+                self.own_functions.append(function)
             function = from_verl(function) if is_verl_function(function) else function
             timeout = None if source == "judge" else settings.timeout  # the judge has its own
             self.functions[name] = RetriedFunction(
@@ -100,7 +104,11 @@ def reward_name(source: str) -> str:
 def full_texts(completions: Sequence[Any], in_thought: InThought = None) -> list[str]:
     """Return each completion's text, with `<think>` in front if its prompt ended in that tag."""
     pairs = zip(completions, in_thought or [False] * len(completions), strict=True)
-    return ["<think>" * opened + completion_text(completion) for completion, opened in pairs]
+    replies = ((completion_messages(completion)[-1], opened) for completion, opened in pairs)
+    return [
+        "<think>" * (opened and "reasoning_content" not in x) + with_thought(x)
+        for x, opened in replies
+    ]
 
 
 def block(tag: str, text: str) -> re.Match[str] | None:

@@ -17,8 +17,8 @@ from lever_grpo.core.rollouts import Prediction
 from lever_grpo.data.cells import warn_if_list
 from lever_grpo.data.conversations import ChatRow
 from lever_grpo.data.in_memory import memory_records
-from lever_grpo.data.left_out import LeftOutColumns
 from lever_grpo.data.records import BadRows, Record, column_key
+from lever_grpo.data.rows import Row
 from lever_grpo.data.tables import SpecialReader, read_table, split_sources
 from lever_grpo.errors import UserError
 from lever_grpo.tasks.episodes.toolbox import Toolbox
@@ -51,6 +51,8 @@ class TaskSpec:
     details: Callable[[ChatRow, str], dict[str, Any]] = lambda row, output: {}
     metrics: Callable[[Sequence[Prediction]], dict[str, float]] = lambda predictions: {}
     headline: Sequence[str] | None = ()  # the metrics that the closing table shows; None is its own
+    own_columns: Sequence[str] | None = None  # those that it reads; None is all of a fixed format
+    truth: Callable[[Row], object] = lambda row: None  # a hashable true answer, if the row has one
 
     def read_splits(self, data: Data) -> dict[str, list[ChatRow]]:
         """Read the rows of each split that the settings name, or that `data.train` holds."""
@@ -68,14 +70,7 @@ class TaskSpec:
         bad = BadRows(data.skip_bad_rows)
         headers = [column_key(name) for name in (*self.headers, data.input_column) if name]
         records = read_table(source, split, headers, bad, self.special, data.encoding, data.legacy)
-        left_out = LeftOutColumns((data.target_column, data.task_column))
-
-        def convert(record: Record) -> ChatRow:
-            row = self.row(record, data, labelled)
-            left_out.check(record, row, not isinstance(row.prompt, str), bool(row.tools))
-            return self.prepare(row)
-
-        rows = bad.convert(records, convert, source)
+        rows = bad.convert(records, lambda x: self.prepare(self.row(x, data, labelled)), source)
         warn_if_list(rows[0].input, rows[0].where)
         return rows
 

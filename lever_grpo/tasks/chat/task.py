@@ -16,14 +16,14 @@ from lever_grpo.core.seeds import random_for
 from lever_grpo.data.clips import VideoClip
 from lever_grpo.data.conversations import ChatRow
 from lever_grpo.data.media import Medium, paths_of
-from lever_grpo.data.splits import Splits
+from lever_grpo.data.splits import Splits, fingerprint
 from lever_grpo.errors import UserError
 from lever_grpo.policies.language.renderer import Renderer
 from lever_grpo.policies.protocol import GroupedRollouts, Policy
-from lever_grpo.runtime import console
+from lever_grpo.runtime import console, secrets
 from lever_grpo.tasks.chat.episode_text import episode_text
 from lever_grpo.tasks.chat.examples import PromptExample, build_examples
-from lever_grpo.tasks.chat.reward_batch import completion_text
+from lever_grpo.tasks.chat.graders import graders
 from lever_grpo.tasks.chat.reward_batch_builder import RewardBatchBuilder
 from lever_grpo.tasks.chat.rewards import Rewards, strip_thinking
 from lever_grpo.tasks.chat.spec import Baseline, TaskSpec
@@ -50,9 +50,7 @@ class ChatTask(Task[PromptExample]):
     ) -> None:
         self.config, self.spec, self.renderer, self.rewards = config, spec, renderer, rewards
         self.train, self.val, self.test = (
-            build_examples(
-                rows, renderer, prompt_limit, config.data.skip_bad_rows, config.cache_dir
-            )
+            build_examples(rows, renderer, prompt_limit, config.data, config.cache_dir)
             for rows in (splits.train, *map(_without_segments, (splits.val, splits.test)))
         )
         self.fingerprint = splits.fingerprint
@@ -105,9 +103,18 @@ class ChatTask(Task[PromptExample]):
         return replace(example, media=tuple(clip.for_training(rng) for clip in clips))
 
     def compute_rewards(
-        self, examples: Sequence[PromptExample], rollouts: GroupedRollouts
+        self,
+        examples: Sequence[PromptExample],
+        rollouts: GroupedRollouts,
+        seeds: Sequence[int] = (),
     ) -> list[list[RewardResult]]:
-        return self._score(examples, rollouts)[0]
+        return self._score(examples, rollouts, seeds)[0]
+
+    def graders(self) -> dict[str, object]:
+        return graders(self.config, self.rewards)
+
+    def rows_hash(self, examples: Sequence[PromptExample]) -> str:
+        return fingerprint([example.row for example in examples])
 
     def stored_groups(self) -> list[Group]:
         self._targets = self._targets or target_groups(
@@ -213,7 +220,7 @@ class ChatTask(Task[PromptExample]):
         predictions = []
         for i, (example, rollout) in enumerate(zip(examples, rollouts, strict=True)):
             output, scores = self._text(rollout), _scores(rollout, results[i][0])
-            reply = completion_text(rollout.episode.messages) if rollout.episode else output
+            reply = rollout.episode.messages if rollout.episode else output
             [answer] = strip_thinking([reply], [self.renderer.ends_in_think_tag(example.tokens)])
             details = {"input": _input(example, [rollout]), **paths_of(example.media)}
             details |= {"output": output}
@@ -225,10 +232,13 @@ class ChatTask(Task[PromptExample]):
         return predictions
 
     def _score(
-        self, examples: Sequence[PromptExample], rollouts: GroupedRollouts
+        self,
+        examples: Sequence[PromptExample],
+        rollouts: GroupedRollouts,
+        seeds: Sequence[int] = (),
     ) -> tuple[list[list[RewardResult]], dict[str, list[Any]]]:
         """Return the results and the logged columns. An episode that broke has no reward."""
-        results, extras = self.rewards(self._reward_batches.build(examples, rollouts))
+        results, extras = self.rewards(self._reward_batches.build(examples, rollouts, seeds))
         for group, of_group in zip(rollouts, results, strict=True):
             for i, rollout in enumerate(group):
                 if rollout.episode and rollout.episode.is_broken:
@@ -269,5 +279,5 @@ def _scores(rollout: Rollout, result: RewardResult) -> dict[str, float]:
 
 
 def _json_value(value: Any) -> Any:
-    """Return a number, a string or None as it is, and anything else as a string."""
-    return value if isinstance(value, str | int | float | None) else str(value)
+    """Return a number or None as it is, and anything else as text without secrets."""
+    return value if isinstance(value, int | float | None) else secrets.hidden(str(value))

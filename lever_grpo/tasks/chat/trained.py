@@ -13,6 +13,7 @@ from lever_grpo.data.media import paths_of
 from lever_grpo.data.records import Record
 from lever_grpo.errors import UserError
 from lever_grpo.policies.language.policy import LanguagePolicy
+from lever_grpo.policies.language.rope import fix_rotary_factors
 from lever_grpo.samplers.finished import serving
 from lever_grpo.samplers.local import LocalSampler
 from lever_grpo.samplers.protocol import Sampler
@@ -34,6 +35,7 @@ class TrainedChatModel:
         sampler: Sampler[Any],
         environment_for: Callable[[LanguageConfig, Sampler[Any]], Environment[Any]],
         prompt_limit: int,
+        longest_in_training: int,
     ) -> None:
         self.model = policy.model  # a peft or transformers model
         self.tokenizer = policy.renderer.tokenizer
@@ -42,7 +44,7 @@ class TrainedChatModel:
         self._spec = spec
         self._policy, self._renderer = policy, policy.renderer
         self._environment_for, self._environment = environment_for, environment_for(config, sampler)
-        self._prompt_limit = prompt_limit
+        self._prompt_limit, self._longest_in_training = prompt_limit, longest_in_training
 
     def generate(self, prompts: Sequence[Conversation | dict[str, Any]]) -> list[str]:
         """Complete each prompt greedily: a text, a list of messages, or a row of the run's data.
@@ -65,7 +67,7 @@ class TrainedChatModel:
         values = self._config.model_dump(exclude_unset=True)
         config = parse(values | {"sampling": values["sampling"] | sampling})
         assert isinstance(config, LanguageConfig)
-        examples = build_examples(self._rows(prompts), self._renderer, self._prompt_limit, False)
+        examples = self._examples(self._rows(prompts), skip=False)
         seeds = [derive_seed(seed, "sample", example.id) for example in examples]
         environment = self._environment_for(config, LocalSampler(self._policy, config.sampling))
         groups = environment.rollouts(examples, n, seeds)
@@ -82,7 +84,7 @@ class TrainedChatModel:
             if episode := rollout.episode:
                 line |= {"prompt": episode.prompt, "messages": plain_messages(episode.messages)}
             if beside is not None:
-                [answer] = strip_thinking([text], [in_thought])
+                [answer] = strip_thinking([episode.messages if episode else text], [in_thought])
                 line |= self._spec.predicted(row, answer, beside / str(len(lines) + 1))
             lines.append(line | {"truncated": rollout.truncated})
         return lines
@@ -110,9 +112,18 @@ class TrainedChatModel:
 
         With `skip`, rows that can't be used are left out, and otherwise they are refused.
         """
-        examples = build_examples(rows, self._renderer, self._prompt_limit, skip)
+        examples = self._examples(rows, skip)
         with serving(self._environment.sampler, self._policy, examples):
             return list(zip(examples, self._environment.greedy(examples), strict=True))
+
+    def _examples(self, rows: Sequence[ChatRow], skip: bool) -> list[PromptExample]:
+        """Build the rows' examples, and fit the model's rotary factors to them as training does."""
+        data = self._config.data.model_copy(update={"skip_bad_rows": skip})
+        examples = build_examples(rows, self._renderer, self._prompt_limit, data)
+        longest = max((example.length for example in examples), default=0)
+        added = self._config.sampling.max_new_tokens + self._config.environment.added_prompt_tokens
+        fix_rotary_factors(self.model, max(longest + added, self._longest_in_training))
+        return examples
 
     def _last_reply(self, rollout: Rollout, config: LanguageConfig) -> str:
         if rollout.episode:

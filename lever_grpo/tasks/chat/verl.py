@@ -9,8 +9,7 @@ from typing import Any
 
 from lever_grpo.config.functions import accepted_arguments, signature_of
 from lever_grpo.errors import UserError
-from lever_grpo.tasks.chat.episode_text import episode_text
-from lever_grpo.tasks.chat.reward_batch import completion_messages
+from lever_grpo.tasks.chat.reward_batch import completion_text
 
 _TRUTH_COLUMNS = ("reward_model", "ground_truth", "answer")
 
@@ -32,9 +31,10 @@ def from_verl(compute_score: Callable[..., Any]) -> Callable[..., Any]:
                 "A reward function takes verl's ground_truth, and the rows have no column "
                 f"{' or '.join(_TRUTH_COLUMNS)}."
             )
+        texts = columns.get("lever_grpo_responses") or map(completion_text, completions)
         results = [
             compute_score(**accepted_arguments(signature, _arguments(text, index, columns)))
-            for index, text in enumerate(map(episode_text, map(completion_messages, completions)))
+            for index, text in enumerate(texts)
         ]
 
         async def awaited() -> list[Any]:

@@ -13,7 +13,7 @@ from lever_grpo.data.media import media_columns
 from lever_grpo.data.tools import tool_names
 from lever_grpo.runtime import console
 from lever_grpo.tasks.chat.functions import validate_reward
-from lever_grpo.tasks.episodes.observations import Content, as_content, as_messages
+from lever_grpo.tasks.episodes.observations import as_content, as_messages
 from lever_grpo.tasks.episodes.toolbox import Toolbox
 from lever_grpo.tasks.episodes.worker import CallFailure, Worker
 
@@ -38,20 +38,20 @@ class EnvironmentInstance:
         if self.type.factory:
             self.instance = self._worker.call(self.type.factory)
 
-    def reset(self, seed: int, rollout: int) -> Content | None:
+    def reset(self, seed: int, rollout: int) -> list[Message]:
         """Call `reset` with the row, and return what it adds to the prompt.
 
         It gets the group's seed and the rollout's index in its group only if it names them.
         """
         if self.instance is None:
-            return None
+            return []
         row, signature = self.row, signature_of(self.instance.reset)
         offered: dict[str, Any] = {"seed": seed % 2**32, "rollout": rollout}
         arguments = {name: offered[name] for name in offered if name in signature.parameters}
         arguments |= deepcopy({**row.columns, "prompt": row.prompt})
         arguments |= media_columns(row.media) if row.media else {}
         reset = partial(self.instance.reset, **accepted_arguments(signature, arguments))
-        return self._call(reset, lambda value: None if value is None else as_content(value))
+        return list(self._call(reset, as_messages))
 
     def call_tool(self, name: str, arguments: Mapping[str, Any]) -> tuple[Message, ToolCall]:
         """Make one of the policy's calls, and return the message that answers it."""

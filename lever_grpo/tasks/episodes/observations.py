@@ -9,6 +9,7 @@ from PIL.Image import Image
 from lever_grpo.data.conversations import Message
 from lever_grpo.data.pictures import Picture, PictureInMemory, picture_of
 from lever_grpo.policies.language.turns import TurnRenderer
+from lever_grpo.runtime import secrets
 
 Content = str | list[dict[str, Any]]  # text, or typed parts
 
@@ -40,7 +41,7 @@ def as_content(returned: Any) -> Content:
 
 
 def as_messages(returned: Any) -> list[Message]:
-    """Return what `on_reply` gave as messages. A bare content is the user's, and None is none."""
+    """Return what a hook gave as messages. A bare content is the user's, and None is none."""
     if returned is None or (isinstance(returned, list) and not returned):
         return []
     listed = returned if isinstance(returned, list) else [returned]
@@ -66,7 +67,8 @@ def bounded(message: Message, turns: TurnRenderer, max_tokens: int) -> Observati
         if part["type"] == "image":
             kept.append({"type": "image"})
         elif not is_cut:
-            text, length = turns.shortened(str(part.get("text", "")), room)
+            text = secrets.hidden(str(part.get("text", "")), is_error=False)
+            text, length = turns.shortened(text, room)
             kept.append({"type": "text", "text": text})
             room, is_cut = room - length, length > room
     shown = kept if media else "".join(part["text"] for part in kept)

@@ -14,7 +14,7 @@ from lever_grpo.policies.language.transcript import Transcript
 from lever_grpo.policies.language.turns import TurnRenderer
 from lever_grpo.tasks.chat.examples import PromptExample
 from lever_grpo.tasks.episodes.instance import EnvironmentInstance, failed, refusal
-from lever_grpo.tasks.episodes.observations import Content, Observation, bounded
+from lever_grpo.tasks.episodes.observations import Observation, bounded
 from lever_grpo.tasks.episodes.worker import CallFailure
 
 Answer = tuple[Message, ToolCall | None]  # a message for the policy, and any call that it answers
@@ -57,16 +57,24 @@ class OngoingEpisode:
         """The prompt of the policy's next turn."""
         return replace(self._transcript.context, max_new_tokens=self._room)
 
-    def begin(self, content: Content | None) -> None:
-        """Add to the prompt's last message what the environment's `reset` returned."""
-        if not content:
+    def begin(self, messages: Sequence[Message] | None) -> None:
+        """Add to the prompt what the environment's `reset` returned.
+
+        A first message of the user's joins the prompt's last, and the others follow it.
+        """
+        if not messages or not any(message["content"] for message in messages):
             return
         turns, example = self.rules.turns, self.example
-        observation = self._bounded({"role": "user", "content": content})
+        observations = list(map(self._bounded, messages))
+        first, *rest = added = [observation.message for observation in observations]
         *history, last = self._prompt
-        self._prompt = [*history, with_more_content(last, observation.message["content"])]
-        self._first_observation = text_of(observation.message)
-        prompt = turns.prompt(self._prompt, example.media + observation.media, example.row.tools)
+        if first["role"] == "user":
+            self._prompt = [*history, with_more_content(last, first["content"]), *rest]
+        else:
+            self._prompt = [*history, *([last] if last["content"] else []), *added]
+        self._first_observation = "\n".join(map(text_of, added))
+        media = tuple(picture for observation in observations for picture in observation.media)
+        prompt = turns.prompt(self._prompt, example.media + media, example.row.tools)
         self._transcript = Transcript(prompt, is_examples_prompt=False)
 
     def add_reply(self, reply: Rollout) -> None:
@@ -79,7 +87,7 @@ class OngoingEpisode:
             except ValueError as error:
                 self._parse_error = str(error)
         text = rules.turns.renderer.decode_completion(reply.actions, rules.config.sampling.stop)
-        self._messages.append(message or {"role": "assistant", "content": text})
+        self._messages.append(message or _as_message(text, splits_thought=bool(tools)))
         self._transcript.add_reply(reply)
         has_calls = bool(message or self._parse_error)
         self._truncated = reply.truncated or (has_calls and self._is_last_turn)
@@ -159,3 +167,12 @@ class OngoingEpisode:
             raise CallFailure(str(error), f"returned what can't be shown: {error}") from None
         self._cut_observations += observation.is_cut
         return observation
+
+
+def _as_message(reply: str, splits_thought: bool) -> Message:
+    """Return a reply without calls as a message. With tools, TRL gives the thought a field."""
+    thought, has_thought, answer = reply.rpartition("</think>")
+    if not (splits_thought and has_thought):
+        return {"role": "assistant", "content": reply}
+    thought = thought.strip().removeprefix("<think>").strip()
+    return {"role": "assistant", "content": answer.lstrip(), "reasoning_content": thought}

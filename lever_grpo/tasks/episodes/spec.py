@@ -67,7 +67,7 @@ def _starting_episode(toolbox: Toolbox, row: ChatRow) -> ChatRow:
 def _empty_rows(config: LanguageConfig, seed: int) -> dict[str, list[dict[str, Any]]]:
     """Return rows for an environment that poses its own problems. Each stands for another seed."""
     data = config.data
-    sizes = {"train": data.max_train, "val": data.max_val, "test": data.max_test}
+    sizes = {"train": data.max_train, "val": data.max_val, "test": data.test_limit(False)}
     return {
         split: [
             {"prompt": user_turn(""), "episode": f"{seed} {split} {number}"}

@@ -9,7 +9,7 @@ from typing import Any
 
 from lever_grpo.config.environment import EnvironmentSettings
 from lever_grpo.config.functions import describe_raised
-from lever_grpo.runtime import event_loop
+from lever_grpo.runtime import event_loop, secrets
 from lever_grpo.runtime.time_limit import time_limit
 
 _Calls = SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]  # None ends the thread
@@ -30,7 +30,9 @@ class CallFailure(BaseException):
         """Return the failure for an error that the function raised."""
         # The text of a `SystemExit` is its status, and a bare "0" would tell the policy nothing.
         message = str(error) if isinstance(error, Exception) else repr(error)
-        return cls(message or type(error).__name__, describe_raised(error, callers=1))
+        return cls(
+            secrets.hidden(message) or type(error).__name__, describe_raised(error, callers=1)
+        )
 
 
 class Worker:

@@ -2,7 +2,7 @@
 
 import re
 
-from lever_grpo.tasks.overlap import token_f1, words
+from lever_grpo.tasks.grading import token_f1, words
 
 
 def sentences(source: str) -> list[str]:

@@ -8,7 +8,7 @@ from lever_grpo.data.conversations import ChatRow, chat_row, user_turn
 from lever_grpo.data.records import MissingColumn, Record, format_names
 from lever_grpo.tasks.chat.rewards import InThought, strip_thinking
 from lever_grpo.tasks.fairness_hallucination.evidence import sentences, supporting_sentence
-from lever_grpo.tasks.overlap import token_f1, words
+from lever_grpo.tasks.grading import token_f1, words
 
 TASK = "halueval"
 # HaluEval's subsets, by the field that identifies each. The values are the field with the source,

@@ -17,24 +17,29 @@ from lever_grpo.data.limits import MAX_OUTLINE, MAX_POLYGONS
 
 Rle = dict[str, Any]
 Size = tuple[int, int]  # width and height
+_VOID = 255
 
 
-def read(value: Any, size: Size, folder: Path) -> np.ndarray:
-    """Read a mask as booleans [height, width], from an RLE, polygons, a grid of pixels or a file.
+def read(value: Any, size: Size, folder: Path) -> tuple[np.ndarray, np.ndarray]:
+    """Read a mask and its void pixels as booleans [height, width].
 
-    `size` is the image's, which the mask must match. Raises ValueError, with the cause.
+    It is an RLE, polygons, a grid of pixels or a file, and must have this `size`. Raises
+    ValueError, with the cause.
     """
     if isinstance(value, dict) and "counts" in value:
         _check_size(value.get("size"), size)
-        return _read_rle(value)
-    if isinstance(value, dict) and "polygons" in value:  # drawn for an image of a stated size
+        labels = _read_rle(value)
+    elif isinstance(value, dict) and "polygons" in value:  # drawn for an image of a stated size
         _check_size(value.get("size"), size)
-        return decode(rasterise(parse_polygons(value["polygons"], size), size))
-    if isinstance(value, list) and not _is_pixel_grid(value):
-        return decode(rasterise(parse_polygons(value, size), size))
-    mask = np.array(value) if isinstance(value, list) else _read_file(value, folder)
-    _check_size(list(mask.shape), size)
-    return mask != 0
+        labels = decode(rasterise(parse_polygons(value["polygons"], size), size))
+    elif isinstance(value, list) and not _is_pixel_grid(value):
+        labels = decode(rasterise(parse_polygons(value, size), size))
+    else:
+        labels = np.array(value) if isinstance(value, list) else _read_file(value, folder)
+        _check_size(list(labels.shape), size)
+    # In PASCAL VOC's and Cityscapes' masks, 255 beside any class is void.
+    is_object = (labels != 0) & (labels != _VOID)
+    return (is_object, labels == _VOID) if is_object.any() else (labels != 0, is_object)
 
 
 def parse_polygons(polygons: Sequence[Any], size: Size) -> list[list[float]]:
@@ -135,7 +140,7 @@ def _read_rle(rle: Rle) -> np.ndarray:
 
 
 def _read_file(value: Any, folder: Path) -> np.ndarray:
-    """Read a mask [height, width] from an image or `.npy` file. The object's pixels are not 0."""
+    """Read a mask [height, width] from an image or `.npy` file. The background is 0."""
     path = pictures.picture_of(value, folder).path
     if path.suffix.lower() == ".npy":
         return _read_npy(path)
@@ -143,9 +148,10 @@ def _read_file(value: Any, folder: Path) -> np.ndarray:
     values = np.asarray(image.convert("RGBA") if len(image.getbands()) > 1 else image)
     if values.ndim == 3:  # the background is transparent, or else black
         values = values[..., 3] if values[..., 3].min() == 0 else values[..., :3].max(-1)
-    if {*np.unique(values).tolist()} == {0, 1, 255}:  # Pascal VOC's, where 255 is a void border
-        return values == 1
-    return values > 127 if image.mode != "P" and values.max() == 255 else values  # blurred edges
+    greys = set(np.unique(values).tolist()) - {0, _VOID}
+    is_one_class = image.mode == "L" and len(greys) == 1 and max(greys) < 128
+    has_soft_edges = image.mode != "P" and values.max() == 255 and not is_one_class
+    return values > 127 if has_soft_edges else values
 
 
 def _read_npy(path: Path) -> np.ndarray:

@@ -14,7 +14,7 @@ _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png")
 
 
 def collection_records(path: Path, root: str | None, encoding: str | None) -> list[Record] | None:
-    """Read a COCO instance file or a ReasonSeg folder, or return None if the path is neither.
+    """Read a COCO or LVIS instance file or a ReasonSeg folder, or else return None.
 
     `root` is where to look for COCO's images, by default the file's own folder.
     """
@@ -54,19 +54,29 @@ def _coco_records(path: Path, document: dict[str, Any], root: Path) -> Iterator[
 
     The category's name is then enough of a phrase to identify it. Crowds are left out.
     """
-    names = {category["id"]: category["name"] for category in document["categories"]}
+    is_lvis = any("coco_url" in x and "file_name" not in x for x in document["images"])
+    names = {
+        category["id"]: category["name"].replace("_", " ") if is_lvis else category["name"]
+        for category in document["categories"]
+    }
     images = document["images"]
-    files = {image["id"]: image["file_name"] for image in images}
+    files = {
+        x["id"]: "/".join(x["coco_url"].split("/")[-2:]) if is_lvis else x["file_name"]
+        for x in images
+    }
+    # LVIS says of which categories an image has more instances than are annotated.
+    partly = {(x["id"], y) for x in images for y in x.get("not_exhaustive_category_ids", ())}
     sizes = {image["id"]: [image.get("height"), image.get("width")] for image in images}
     instances = defaultdict(list)
     for annotation in document["annotations"]:
         instances[annotation["image_id"], annotation["category_id"]].append(annotation)
     split = re.sub(r"^instances_", "", path.stem)  # as in annotations/instances_val2017.json
     first = next(iter(files.values()), "")
-    candidates = (".", "images", split, f"../{split}", f"../images/{split}")
+    candidates = (".", "images", split, f"../{split}", f"../images/{split}", "..")
     folder = next((name for name in candidates if (root / name / first).is_file()), ".")
     for (image_id, category_id), [annotation, *others] in instances.items():
-        if not others and annotation.get("iscrowd") in (None, 0, "0", ""):
+        is_alone = not others and (image_id, category_id) not in partly
+        if is_alone and annotation.get("iscrowd") in (None, 0, "0", ""):
             fields = {"image": f"{folder}/{files[image_id]}", "phrase": names[category_id]}
             mask, size = annotation["segmentation"], sizes[image_id]
             if isinstance(mask, list) and all(size):

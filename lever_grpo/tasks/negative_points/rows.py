@@ -1,13 +1,17 @@
 """Parsing rows of an image, a phrase and a mask, including those with Seg-Zero's columns."""
 
+import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from lever_grpo.config.schema import Data
 from lever_grpo.data.cells import parse_cell
 from lever_grpo.data.conversations import ChatRow, chat_row
+from lever_grpo.data.limits import MAX_PIXELS
 from lever_grpo.data.media import media_of
 from lever_grpo.data.pictures import Picture
 from lever_grpo.data.records import Record, column_key, missing_column
@@ -25,7 +29,7 @@ def row(notation: Notation, record: Record, data: Data, labelled: bool) -> ChatR
     """
     [phrase] = record.texts(record.column(data.input_column, PHRASE_COLUMNS, "input"))
     folder = record.folder(data.media_root)
-    media = media_of(record, data.media_root, data.legacy)
+    media = media_of(record, data)
     if len(media) != 1 or not isinstance(media[0], Picture):
         raise ValueError("it needs one image, in a column named image")
     # The instruction comes first, so that a step's prompts share it as a prefix.
@@ -40,7 +44,7 @@ def row(notation: Notation, record: Record, data: Data, labelled: bool) -> ChatR
         value = (
             parse_cell(record.fields[column]) if column else _mask_path_by_id(record, data, folder)
         )
-        mask, ignored = masks.read(value, size, folder), np.zeros(size[::-1], dtype=bool)
+        mask, ignored = _read_mask(value, size, record, folder)
     if not mask.any():
         raise ValueError("the mask is empty")
     used = (column_key(column), "image", "shapes")
@@ -53,11 +57,32 @@ def row(notation: Notation, record: Record, data: Data, labelled: bool) -> ChatR
 
 
 def _mask_path_by_id(record: Record, data: Data, folder: Path) -> Path:
-    """Return the path `masks/ID.png` or `masks/ID.npy`, for a record that has no mask column."""
+    """Return the path of the PNG or `.npy` file that is named after a record's id."""
     if data.target_column or not (column := record.column("id", (), "target", False)):
         raise missing_column(record.fields, data.target_column, ["mask"], "target")
-    names = [f"masks/{record.fields[column]}.{suffix}" for suffix in ("png", "npy")]
-    return next((Path(name) for name in names if (folder / name).is_file()), Path(names[0]))
+    name = record.fields[column]
+    paths = [
+        Path(x, f"{name}.{suffix}") for x in ("masks", "gt_masks") for suffix in ("png", "npy")
+    ]
+    return next((path for path in paths if (folder / path).is_file()), paths[0])
+
+
+def _read_mask(
+    value: Any, size: masks.Size, record: Record, folder: Path
+) -> tuple[np.ndarray, np.ndarray]:
+    """Read a mask and its void. Seg-Zero's has the size of its image before that was scaled."""
+    try:
+        return masks.read(value, size, folder)
+    except ValueError:
+        if not {"img_width", "img_height"} <= record.fields.keys():
+            raise
+    stated = int(record.fields["img_width"]), int(record.fields["img_height"])
+    if not 0 < stated[0] * stated[1] <= MAX_PIXELS:
+        raise ValueError(f"img_width and img_height are past the limit of {MAX_PIXELS:,} pixels")
+    mask, void = (
+        np.asarray(Image.fromarray(x).resize(size)) for x in masks.read(value, stated, folder)
+    )
+    return mask, void
 
 
 def _masks_from_shapes(shapes: Any, size: masks.Size) -> tuple[np.ndarray, np.ndarray]:
@@ -67,7 +92,7 @@ def _masks_from_shapes(shapes: Any, size: masks.Size) -> tuple[np.ndarray, np.nd
     """
     try:
         shapes = [shape for shape in shapes if shape["label"].casefold() != "flag"]
-        polygons = masks.parse_polygons([shape["points"] for shape in shapes], size)
+        polygons = masks.parse_polygons(list(map(_outline, shapes)), size)
     except (TypeError, KeyError, AttributeError):
         raise ValueError("each of its shapes needs a label and points") from None
     target, ignored = np.zeros((2, *size[::-1]), dtype=bool)
@@ -76,3 +101,17 @@ def _masks_from_shapes(shapes: Any, size: masks.Size) -> tuple[np.ndarray, np.nd
         inside, is_ignored = masks.decode(regions[i]), "ignore" in shapes[i]["label"].casefold()
         target[inside], ignored[inside] = not is_ignored, is_ignored
     return target, ignored
+
+
+def _outline(shape: Mapping[str, Any]) -> Any:
+    """Return the corners of one of LabelMe's shapes, of which some are given by two points."""
+    kind, points = shape.get("shape_type") or "polygon", shape["points"]
+    if kind == "rectangle" and len(points) == 2:
+        (left, top), (right, bottom) = points
+        return [[left, top], [right, top], [right, bottom], [left, bottom]]
+    if kind == "circle":
+        angles = np.linspace(0, 2 * np.pi, 64, endpoint=False)
+        return np.c_[np.cos(angles), np.sin(angles)] * math.dist(*points) + points[0]
+    if kind not in ("polygon", "rectangle", "linestrip"):
+        raise ValueError(f"it has a shape of the type {str(kind)[:40]}, whose area is not read")
+    return points

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from difflib import SequenceMatcher
 from statistics import fmean
 
-from lever_grpo.tasks.overlap import token_f1
+from lever_grpo.tasks.grading import answer_key, normalise_label, token_f1
 
 _NUMBER_WORDS = "zero one two three four five six seven eight nine ten"
 _WORD_TO_DIGITS = {"none": "0"} | {word: str(i) for i, word in enumerate(_NUMBER_WORDS.split())}
@@ -37,8 +37,10 @@ def accuracy(output: str, answers: Sequence[str]) -> float:
     VQA accuracy.
     """
     if len(answers) == 1:
-        return float(normalise_label(output) == normalise_label(answers[0]))
-    matches = [normalise_vqa(answer) == normalise_vqa(output) for answer in answers]
+        return float(answer_key(output) == answer_key(answers[0]))
+    # The official script normalises nothing where all who answered agree.
+    normalise = normalise_vqa if len(set(answers)) > 1 else str.strip
+    matches = [normalise(answer) == normalise(output) for answer in answers]
     return fmean(min((sum(matches) - left_out) / 3, 1) for left_out in matches)
 
 
@@ -49,15 +51,6 @@ def relevance(output: str, answers: Sequence[str]) -> float:
         max(token_f1(label, truth), SequenceMatcher(None, label, truth).ratio())
         for truth in map(normalise_label, set(answers))
     )
-
-
-def normalise_label(text: str) -> str:
-    """Fold a label's case, collapse its spaces, and strip its outer quotes and final full stops.
-
-    This is gentler than VQA's rules, which would erase the label `A` and make `C++` equal `C`.
-    """
-    text = " ".join(text.casefold().split())
-    return text.rstrip(".").strip("\"' ").rstrip(".") or text
 
 
 def normalise_vqa(text: str) -> str:

@@ -10,7 +10,7 @@ from PIL.Image import Image
 
 from lever_grpo.config.selector import SelectorConfig
 from lever_grpo.core.rollouts import Group, Prediction, RewardResult
-from lever_grpo.core.seeds import digest
+from lever_grpo.core.seeds import digest, seeded_globals
 from lever_grpo.data.media import paths_of
 from lever_grpo.data.pictures import Picture
 from lever_grpo.data.rows import Row
@@ -30,7 +30,7 @@ from lever_grpo.tasks.selection.prompts import PromptFormatter
 from lever_grpo.tasks.selection.proposals import Picks, propose
 from lever_grpo.tasks.selection.readers.cached import CachedReader
 from lever_grpo.tasks.selection.readers.protocol import Reading
-from lever_grpo.tasks.selection.rewards import Evidence, Reward, compute_reward
+from lever_grpo.tasks.selection.rewards import Evidence, Reward, compute_reward, reward_identity
 from lever_grpo.tasks.selection.stored import Selection, StoredGroup, write_groups
 
 
@@ -81,15 +81,26 @@ class ReaderTask(Task[Query]):
             self.fingerprint = digest(self.fingerprint, file.document)[:16]
 
     def compute_rewards(
-        self, examples: Sequence[Query], rollouts: GroupedRollouts
+        self, examples: Sequence[Query], rollouts: GroupedRollouts, seeds: Sequence[int] = ()
     ) -> list[list[RewardResult]]:
         groups = zip(examples, rollouts, strict=True)
         pairs = [(query, rollout.actions) for query, group in groups for rollout in group]
         replies = iter(self._read_and_grade(pairs, "Reading"))
-        return [
-            [compute_reward(self.reward, next(replies).evidence) for _ in group]
-            for group in rollouts
-        ]
+        results = []
+        for group, seed in zip(rollouts, seeds or [query.id for query in examples], strict=True):
+            with seeded_globals("reward", seed):
+                results.append([compute_reward(self.reward, next(replies).evidence) for _ in group])
+        return results
+
+    def graders(self) -> dict[str, object]:
+        config = self.config
+        images = config.media.model_dump(exclude={"cache_gb"}) if config.image_encoder.name else {}
+        reader = self.reader.reader.identity["model"], config.reader.model_dump(), images
+        reward = reward_identity(config.reward)
+        return {"accuracy": reader, "probability": reader, "reward": (reader, reward)}
+
+    def rows_hash(self, examples: Sequence[Query]) -> str:
+        return fingerprint(list(map(_row, examples)))
 
     def stored_groups(self) -> list[Group]:
         return self._groups
@@ -169,9 +180,10 @@ class ReaderTask(Task[Query]):
                 f"as then: {file.meta.get('data')}."
             )
         groups = []
-        for stored in file.groups(len(self.bank), self.shots):
-            query = replace(self.train[stored.query], pool=torch.tensor(stored.pool))
-            groups.append(stored.to_group(query, self.reward))
+        with seeded_globals(self.config.seed):
+            for stored in file.groups(len(self.bank), self.shots):
+                query = replace(self.train[stored.query], pool=torch.tensor(stored.pool))
+                groups.append(stored.to_group(query, self.reward))
         return groups
 
     def _collect(self, queries: Sequence[Query], size: int) -> list[StoredGroup]:
@@ -205,10 +217,9 @@ class ReaderTask(Task[Query]):
         pairs = list(zip(queries, picks, strict=True))
         predictions = []
         for (query, ids), reply in zip(pairs, self._read_and_grade(pairs, "Reading"), strict=True):
-            reward, evidence = (
-                compute_reward(self.reward, reply.evidence).reward,
-                reply.evidence or {},
-            )
+            with seeded_globals("reward", query.id):
+                reward = compute_reward(self.reward, reply.evidence).reward
+            evidence = reply.evidence or {}
             scores = {key: evidence[key] for key in ("accuracy", "probability") if key in evidence}
             details = {
                 "input": _row(query).input,

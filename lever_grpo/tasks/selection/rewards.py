@@ -8,6 +8,8 @@ import math
 from collections.abc import Callable, Mapping
 from numbers import Real
 
+from lever_grpo.config.selector import SelectorReward
+from lever_grpo.config.source_code import code_hash
 from lever_grpo.core.rollouts import RewardResult
 from lever_grpo.errors import UserError
 
@@ -61,6 +63,12 @@ REWARDS: dict[str, Callable[..., Terms]] = {
     "hard_plus_gtprob": hard_plus_gtprob,
     "hard_plus_gtprob_plus_rel": hard_plus_gtprob_plus_rel,
 }
+
+
+def reward_identity(settings: SelectorReward) -> object:
+    """Return JSON values that change with a reward's code and with its settings."""
+    function = code_hash(settings.name) if settings.is_own else settings.name
+    return function, settings.model_dump(exclude={"name"})
 
 
 def compute_reward(reward: Reward, evidence: Evidence | None) -> RewardResult:

@@ -2,17 +2,20 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import chain
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 import torch
 
 from lever_grpo.config.schema import EndpointModel, Sources
 from lever_grpo.config.selector import SelectorConfig
-from lever_grpo.data.labelled import Columns, read_rows
+from lever_grpo.data.labelled import read_rows
 from lever_grpo.data.records import BadRows
 from lever_grpo.data.rows import Row
-from lever_grpo.data.splits import Splits, data_changed_error, fingerprint, make_splits, subset
+from lever_grpo.data.splits import Splits, data_changed_error, fingerprint, given_test, make_splits
 from lever_grpo.data.tables import split_sources
+from lever_grpo.data.unused_columns import check_columns
 from lever_grpo.errors import UserError
 from lever_grpo.runtime import console
 from lever_grpo.tasks.selection.prompts import PromptFormatter
@@ -46,6 +49,7 @@ class RowSources:
         data = self.config.data
         sources = split_sources(data)
         rows = {split: self._read_split(source, split) for split, source in sources.items()}
+        check_columns([*chain(*rows.values())], (), attrgetter("truth"), data)
         if data.train is None:
             console.say("No data.train: using generated sample data.")
             if self.has_images:
@@ -73,7 +77,7 @@ class RowSources:
                 raise data_changed_error(data)
             return splits.test
         rows = self._rows_that_fit(self._read_split(data.test, "test"))
-        rows = subset(rows, "test", data.max_test, data.seed)
+        rows = given_test(rows, data)
         if shared := {row.key for row in rows} & {row.key for row in bank}:
             console.warn(f"The selector was trained on {len(shared)} of these test rows.")
         return rows
@@ -100,12 +104,7 @@ class RowSources:
 
     def _read_split(self, source: Sources, split: str) -> list[Row]:
         """Read the rows of one split's files or data sets."""
-        data = self.config.data
-        names = data.input_column, data.target_column, data.task_column
-        columns = Columns(
-            *names, True, self.has_images, data.media_root, data.encoding, data.legacy
-        )
-        return read_rows(source, split, columns, BadRows(data.skip_bad_rows))
+        return read_rows(source, split, self.config.data, with_image=self.has_images)
 
     def _rows_that_fit(self, rows: list[Row]) -> list[Row]:
         """Return the rows that fit the reader's context, and treat the rest as bad rows.

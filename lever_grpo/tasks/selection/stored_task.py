@@ -16,7 +16,7 @@ from lever_grpo.runtime import console
 from lever_grpo.tasks.environment import Environment
 from lever_grpo.tasks.protocol import Predictor, Task
 from lever_grpo.tasks.selection.group_file import GroupFile
-from lever_grpo.tasks.selection.rewards import Reward
+from lever_grpo.tasks.selection.rewards import Reward, reward_identity
 
 
 class StoredTask(Task[Query]):
@@ -33,7 +33,7 @@ class StoredTask(Task[Query]):
 
     def __init__(self, config: SelectorConfig, bank: Bank, reward: Reward) -> None:
         data, file = config.data, GroupFile(config.data)
-        self.bank = bank
+        self.config, self.bank, self._document = config, bank, digest(file.document)
         self.groups: dict[int, Group] = {}
         self.accuracies: dict[int, list[float]] = {}
         for stored in file.groups(len(bank), config.selector.shots):
@@ -45,7 +45,7 @@ class StoredTask(Task[Query]):
 
         order = sorted(self.groups, key=lambda i: digest(data.seed, i))
         queries: list = [self.groups[i].example for i in order]
-        tests = held_out_size("test", len(queries), data.max_test, file.path)
+        tests = held_out_size("test", len(queries), data.test_limit(is_given=False), file.path)
         vals = held_out_size("val", len(queries) - tests, data.max_val, file.path)
         self.test, self.val = queries[:tests], queries[tests : tests + vals]
         self.train = queries[tests + vals :][: data.max_train]
@@ -54,9 +54,16 @@ class StoredTask(Task[Query]):
         self.fingerprint = digest(file.document, bank.keys(), ids)[:16]
 
     def compute_rewards(
-        self, examples: Sequence[Query], rollouts: GroupedRollouts
+        self, examples: Sequence[Query], rollouts: GroupedRollouts, seeds: Sequence[int] = ()
     ) -> list[list[RewardResult]]:
         raise UserError("Without text there is no reader to judge new selections.")
+
+    def graders(self) -> dict[str, object]:
+        reward = reward_identity(self.config.reward), self.config.data.rescale_scores
+        return {"accuracy": None, "reward": reward, "expected_stored_reward": reward}
+
+    def rows_hash(self, examples: Sequence[Query]) -> str:
+        return digest(self._document, [query.id for query in examples])[:16]
 
     def stored_groups(self) -> list[Group]:
         return [self.groups[query.id] for query in self.train]

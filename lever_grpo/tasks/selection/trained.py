@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from lever_grpo.config.selector import MAX_SHOTS, SelectorConfig
-from lever_grpo.data.labelled import Columns, read_rows
+from lever_grpo.data.labelled import read_rows
 from lever_grpo.data.media import paths_of
 from lever_grpo.data.pictures import picture_of
-from lever_grpo.data.records import BadRows
 from lever_grpo.data.rows import Row
 from lever_grpo.data.tensors import read_matrix
 from lever_grpo.errors import UserError
@@ -72,18 +71,7 @@ class TrainedSelector:
         if self._rows is None:
             choices = self.select(read_matrix(Path(source)))
             return [{"input": i, "ids": choice.ids} for i, choice in enumerate(choices)]
-        data = self._config.data
-        columns = Columns(
-            data.input_column,
-            None,
-            None,
-            False,
-            self._has_images,
-            data.media_root,
-            data.encoding,
-            data.legacy,
-        )
-        rows = read_rows(source, "test", columns, BadRows(data.skip_bad_rows))
+        rows = read_rows(source, "test", self._config.data, False, self._has_images)
         return [
             {"input": row.input, **paths_of(row.media), **asdict(choice)}
             for row, choice in zip(rows, self.select(rows), strict=True)

@@ -25,6 +25,8 @@ def make_spec(config: LanguageConfig, device: torch.device) -> TaskSpec:
             "answer_format": rewards.answer_format,
         },
         baselines={"most_common": _most_common_baseline},
+        own_columns=("answer", "conversations", "meta", "fps"),
+        truth=lambda row: rewards.answer_key(row.columns["answer"]),
         details=lambda row, output: {"answer": row.columns["answer"]},
         headline=("terms/menu_accuracy", "terms/think_format", "terms/answer_format"),
     )

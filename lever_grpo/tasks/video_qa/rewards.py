@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lever_grpo.tasks.chat.rewards import InThought, block, full_texts
-from lever_grpo.tasks.overlap import words
+from lever_grpo.tasks.grading import words
 
 
 def think_format(completions: Sequence[Any], in_thought: InThought = None) -> list[float]:
@@ -27,7 +27,7 @@ def answer_format(completions: Sequence[Any]) -> list[float]:
 def menu_accuracy(completions: Sequence[Any], answer: Sequence[str]) -> list[float]:
     """Give the IoU between the menu ids in each completion's first answer block and the true ones.
 
-    Where the true answer has no ids, give 1 if the two have the same words, and else 0.
+    Where the true answer has no ids, give 1 if the two have the same words and numbers, and else 0.
     """
 
     def score(text: str, truth: str) -> float:
@@ -52,5 +52,5 @@ def answer_key(answer: str) -> object:
 
 
 def _normalise(text: str) -> str:
-    """Return a text's words in lower case, or the stripped text if it has no words."""
+    """Return a text's words and numbers in one form, or the stripped text if it has no words."""
     return " ".join(words(text)) or text.strip()

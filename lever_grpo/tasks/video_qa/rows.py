@@ -29,7 +29,7 @@ def parse_row(record: Record, data: Data, labelled: bool) -> ChatRow:
         fields |= {name: parse_cell(fields[name]) for name in {"conversations", "meta"} & {*fields}}
     turns = _parse_turns(fields["conversations"])
     reply: str = turns.pop()["content"] if turns[-1]["role"] == "assistant" else ""
-    media = media_of(record, data.media_root, data.legacy)
+    media = media_of(record, data)
     if not labelled:
         return chat_row(turns, media=media, where=record.where)
     if not reply.strip():

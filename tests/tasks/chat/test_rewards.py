@@ -22,6 +22,7 @@ CALL = RewardBatch(
     shared={},
     groups=[slice(0, 2), slice(2, 4)],
     locations=["rows.csv, row 1", "rows.csv, row 2"],
+    seeds=[0, 1],
 )
 
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from lever_grpo.data.clips import Footage
 from lever_grpo.errors import UserError
 
 Part = Literal["llm", "mlp", "vision"]  # the language model, the connector, the vision tower
@@ -27,10 +28,11 @@ class Family:
     """The default family, whose models run through their own `forward` on the HF backend."""
 
     supports_packing = False  # whether the packed backend can run the model's parts separately
+    is_served = False  # whether vLLM samples, which takes only what the processor itself gives
     min_frames = 1  # the fewest frames of a clip that the processor accepts
 
-    def set_media_size(self, processor: Any, size: int | None) -> None:
-        """Apply `media.size` to a `transformers` processor.
+    def set_media_size(self, processor: Any, size: int | None, tiles: bool) -> None:
+        """Apply `media.size` and `media.tiles` to a `transformers` processor.
 
         The processor is changed in place, so that its exported copy resizes as training did.
         """
@@ -52,6 +54,13 @@ class Family:
         Clips of one shape have equally many tokens only if these are equal too.
         """
         return ()
+
+    def with_frame_times(self, processor: Any, inputs: Inputs, clips: Sequence[Footage]) -> Inputs:
+        """Return the processor's output for these clips, with any times that it has lost."""
+        return inputs
+
+    def adapt(self, model: Any) -> None:
+        """Make a model take what `with_frame_times` gives."""
 
     def unservable(self, processor: Any, model_config: Any) -> str | None:
         """Say why vLLM can't be given this processor's output, or return None if it can."""

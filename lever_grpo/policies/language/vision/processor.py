@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
@@ -28,7 +28,7 @@ from lever_grpo.policies.language.vision.qwen_vl import (
 from lever_grpo.policies.language.vision.smolvlm import SmolVlm
 
 _TICKS_PER_SECOND = 1000  # frames are timed by this clock, whatever the file's frame rate
-_MEASURING_VERSION = 1  # raise it when a change here or in `data/` makes cached sizes wrong
+_MEASURING_VERSION = 2  # raise it when a change here or in `data/` makes cached sizes wrong
 _FAMILIES: dict[str, type[Family]] = {  # by model type
     "smolvlm": SmolVlm,
     "qwen2_vl": Qwen2Vl,
@@ -46,7 +46,7 @@ class MediaProcessor:
         self.hf_processor = processor
         self.settings = settings
         self.family = _family_of(model_type, processor)
-        self.family.set_media_size(processor, settings.size)
+        self.family.set_media_size(processor, settings.size, settings.tiles)
         tokens = {kind: getattr(processor, f"{kind}_token", None) for kind in ("image", "video")}
         self.placeholders = {kind: token for kind, token in tokens.items() if token}
         self._size_by_shape: dict[object, MediaSize] = {}
@@ -137,33 +137,35 @@ class MediaProcessor:
         return medium.load(self.settings)
 
     def _process(self, text: str, decoded: Sequence[Decoded]) -> Inputs:
-        """Call the `transformers` processor on one text, with its images or its one video."""
-        first = decoded[0]
-        media: dict[str, Any] = {"images": [decoded]}
-        if isinstance(first, Footage):
-            media = _video_arguments(first.padded_to(self.family.min_frames))
-        return dict(
-            self.hf_processor(text=[text], add_special_tokens=False, return_tensors="pt", **media)
+        """Call the `transformers` processor on one text, with its images or its videos."""
+        process = partial(
+            self.hf_processor, text=[text], add_special_tokens=False, return_tensors="pt"
         )
+        clips = [x.padded_to(self.family.min_frames) for x in decoded if isinstance(x, Footage)]
+        if not clips:
+            return dict(process(images=[decoded]))
+        inputs = process(
+            videos=[
+                [np.stack(list(map(np.asarray, clip.frames))) for clip in clips]
+            ],  # of one text
+            video_metadata=list(map(_video_metadata, clips)),
+            do_sample_frames=False,
+            input_data_format="channels_last",
+        )
+        return self.family.with_frame_times(self.hf_processor, dict(inputs), clips)
 
 
-def _video_arguments(footage: Footage) -> dict[str, Any]:
-    """Return the processor's arguments for frames that are already sampled, with their times."""
+def _video_metadata(footage: Footage) -> VideoMetadata:
+    """Describe frames that are already sampled to the processor, with their times."""
     count = len(footage.frames)
     interval = (footage.seconds[-1] - footage.seconds[0]) / (count - 1) if count > 1 else 1.0
-    metadata = VideoMetadata(
+    return VideoMetadata(
         # Qwen works out the interval between frames from this total.
         total_num_frames=max(round(count * interval * _TICKS_PER_SECOND), 1),
         fps=_TICKS_PER_SECOND,
         duration=footage.duration,
         frames_indices=list(map(_ticks, footage.seconds)),
     )
-    return {
-        "videos": [[np.stack([np.asarray(frame) for frame in footage.frames])]],  # for one text
-        "video_metadata": [metadata],
-        "do_sample_frames": False,
-        "input_data_format": "channels_last",
-    }
 
 
 def _ticks(seconds: float) -> int:

@@ -2,14 +2,21 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers.vision_utils import get_vision_window_index
 
 from lever_grpo.config.media import MAX_FRAMES
+from lever_grpo.data.clips import Footage
 from lever_grpo.policies.language.vision.families import Family, Inputs, Positions
+from lever_grpo.runtime import console
+
+_UNEVEN = 0.25  # seconds by which a pair of frames lies off the even steps
+_warn_once = cache(console.warn)
 
 
 class Qwen2Vl(Family):
@@ -17,7 +24,7 @@ class Qwen2Vl(Family):
 
     supports_packing = True
 
-    def set_media_size(self, processor: Any, size: int | None) -> None:
+    def set_media_size(self, processor: Any, size: int | None, tiles: bool) -> None:
         if not size:
             return
         for resizer in (processor.image_processor, processor.video_processor):
@@ -36,8 +43,11 @@ class Qwen2Vl(Family):
         if "pixel_values" in inputs:
             return _split_images(inputs["pixel_values"], inputs["image_grid_thw"])
         described = [name for name in ("video_grid_thw", "second_per_grid_ts") if name in inputs]
-        pixels = {"pixel_values_videos": inputs["pixel_values_videos"]}
-        return [pixels | {name: inputs[name][0] for name in described}]
+        sizes = inputs["video_grid_thw"].prod(-1).tolist()
+        return [
+            {"pixel_values_videos": pixels} | {name: inputs[name][i] for name in described}
+            for i, pixels in enumerate(inputs["pixel_values_videos"].split(sizes))
+        ]
 
     def text_model(self, model: Any) -> Any:
         return model.model.language_model
@@ -55,7 +65,9 @@ class Qwen2Vl(Family):
         config = model.config
         modalities = (tokens == config.image_token_id) + 2 * (tokens == config.video_token_id)
         grids = {
-            name: torch.cat([medium[name] for medium in inputs])
+            name: [row for medium in inputs for row in medium[name]]
+            if name == "second_per_grid_ts"
+            else torch.cat([medium[name] for medium in inputs])
             for name in ("image_grid_thw", "video_grid_thw", "second_per_grid_ts")
             if inputs and name in inputs[0]
         }
@@ -64,7 +76,53 @@ class Qwen2Vl(Family):
 
 
 class Qwen25Vl(Qwen2Vl):
-    """Qwen2.5-VL, which differs from Qwen2-VL in that its vision tower attends within windows."""
+    """Qwen2.5-VL, which differs from Qwen2-VL in that its vision tower attends within windows.
+
+    A pair of frames has its time for a position. The processor gives one interval for a whole clip,
+    so for uneven frames `second_per_grid_ts` holds each pair's time instead, as [clips, pairs].
+    """
+
+    def with_frame_times(self, processor: Any, inputs: Inputs, clips: Sequence[Footage]) -> Inputs:
+        step = processor.video_processor.temporal_patch_size
+        times = [torch.tensor(clip.seconds[::step]) - clip.seconds[0] for clip in clips]
+        pairs = zip(times, inputs["second_per_grid_ts"], strict=True)
+        if all(
+            (x - interval * torch.arange(len(x))).abs().max() < _UNEVEN for x, interval in pairs
+        ):
+            return inputs
+        if self.is_served:
+            _warn_once(
+                "vLLM takes a clip's frames as evenly spaced, so they lose their real times."
+            )
+            return inputs
+        return inputs | {"second_per_grid_ts": pad_sequence(times, batch_first=True)}
+
+    def adapt(self, model: Any) -> None:
+        evenly, rate = model.model.get_rope_index, model.config.vision_config.tokens_per_second
+
+        def get_rope_index(input_ids: Tensor, mm_token_type_ids: Tensor, **inputs: Any) -> Any:
+            clips = inputs.get("second_per_grid_ts")
+            if clips is None or not any(clip.ndim for clip in clips):
+                return evenly(input_ids, mm_token_type_ids, **inputs)
+            grids = inputs["video_grid_thw"]  # [clips, 3]
+            counts = grids[:, 0].tolist()
+            times = [
+                x[:n] if x.ndim else x * torch.arange(n) for x, n in zip(clips, counts, strict=True)
+            ]
+            # With the mean interval, the last pair and all that follows it are placed rightly.
+            inputs["second_per_grid_ts"] = [x[-1] / max(len(x) - 1, 1) for x in times]
+            positions, deltas = evenly(input_ids, mm_token_type_ids, **inputs)  # [3, rows, tokens]
+            is_video = mm_token_type_ids == 2
+            sizes = (grids.prod(-1) // model.config.vision_config.spatial_merge_size**2).tolist()
+            positions[0][is_video] = torch.cat(
+                [
+                    span[0] + (rate * x).to(span).repeat_interleave(len(span) // len(x))
+                    for span, x in zip(positions[0][is_video].split(sizes), times, strict=True)
+                ]
+            )
+            return positions, deltas
+
+        model.model.get_rope_index = get_rope_index
 
     def run_tower(self, model: Any, inputs: Inputs) -> Tensor:
         # The tower leaves its states in the order of its attention windows, so undo that.
@@ -84,10 +142,10 @@ class Qwen3Vl(Qwen2Vl):
 
     min_frames = 2
 
-    def set_media_size(self, processor: Any, size: int | None) -> None:
+    def set_media_size(self, processor: Any, size: int | None, tiles: bool) -> None:
         if not size:
             return
-        super().set_media_size(processor, size)
+        super().set_media_size(processor, size, tiles)
         # The video processor's "edges" count the pixels of a whole clip, so cap each frame instead.
         videos = processor.video_processor
         videos.size = type(videos.size)(
@@ -113,8 +171,10 @@ class Qwen3Vl(Qwen2Vl):
         """Make each pair of a clip's frames an image, as the tower and the positions treat it."""
         if "pixel_values" in inputs:
             return super().split_media(inputs)
-        pairs, height, width = _grid(inputs)[0].tolist()
-        grids = torch.tensor([[1, height, width]] * pairs)
+        clips = _grid(inputs).tolist()
+        grids = torch.tensor(
+            [[1, height, width] for pairs, height, width in clips for _ in range(pairs)]
+        )
         return _split_images(inputs["pixel_values_videos"], grids)
 
     def run_tower(self, model: Any, inputs: Inputs) -> Tensor:

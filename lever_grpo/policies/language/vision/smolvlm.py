@@ -9,11 +9,13 @@ from lever_grpo.policies.language.vision.families import Family, Inputs
 
 
 class SmolVlm(Family):
-    """SmolVLM, where an image is one square tile, or several if `media.size` exceeds a tile."""
+    """SmolVLM, where an image is cut into square tiles, unless `media.size` fits in one."""
 
     supports_packing = True
 
-    def set_media_size(self, processor: Any, size: int | None) -> None:
+    def set_media_size(self, processor: Any, size: int | None, tiles: bool) -> None:
+        if size is None and tiles:
+            return
         images = processor.image_processor
         tile = images.max_image_size["longest_edge"]
         images.do_image_splitting = size is not None and size > tile

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 from lever_grpo.config.schema import EndpointModel
 from lever_grpo.errors import UserError
@@ -9,6 +10,7 @@ from lever_grpo.models.endpoint import Endpoint, NoAnswer, answer_in
 from lever_grpo.tasks.selection.readers.protocol import OnReadings, Reading, Request, first_line
 
 _CHAT_INSTRUCTION = "Continue the user's text with the missing answer alone, on one line."
+_PROBE = "The old ferry left at dawn, and"
 _NO_PROBABILITY = (
     "The reward needs the probability of the true answer, and {cause}. Use reward=hard_plus_soft."
 )
@@ -30,13 +32,15 @@ class EndpointReader:
         self.with_probability = with_probability
         self.endpoint = Endpoint(settings, "reader")
 
-    @property
+    @cached_property
     def identity(self) -> Mapping[str, object]:
+        greedy = {"max_tokens": 16, "temperature": 0}
         return {
-            **self.settings.model_dump(include={"name", "base_url", "api"}),
+            "model": self.endpoint.model,
+            "reply": self.endpoint.probe(self.settings.api, _CHAT_INSTRUCTION, _PROBE, **greedy),
+            **self.settings.model_dump(include={"base_url", "api"}),
             "max_new_tokens": self.max_new_tokens,
             "with_probability": self.with_probability,
-            "version": 2,  # the first cached wrong probabilities, and thoughts as answers
         }
 
     def read(self, requests: Sequence[Request], on_readings: OnReadings) -> None:

@@ -63,11 +63,13 @@ class VisionReader:
     @cached_property
     def identity(self) -> Mapping[str, object]:
         """The settings that affect the reader's answers, for the key of their cache."""
+        assert self.renderer.processor is not None
+        media = self.renderer.processor.settings
         return {
             "model": pretrained.identity(self.settings.name),
             "dtype": str(self.dtype),
             "max_new_tokens": self.decoding.max_new_tokens,
-            "size": self.renderer.processor and self.renderer.processor.settings.size,
+            "size": media.size or media.tiles or None,
         }
 
     def read(self, requests: Sequence[Request], on_readings: OnReadings) -> None:

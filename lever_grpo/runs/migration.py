@@ -1,0 +1,100 @@
+"""Opening what earlier releases stored, so that a run keeps the behaviour that it started with."""
+
+import copy
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from lever_grpo.config.files import CONF
+from lever_grpo.config.keys import flatten
+from lever_grpo.config.markers import FunctionName, LocalPath
+from lever_grpo.config.paths import named_by, split_share
+from lever_grpo.core.seeds import digest
+from lever_grpo.runs.inputs import Inputs, input_hashes
+
+# What a run did before each of these settings existed. Any other setting that it lacks gets today's
+# default.
+_BEFORE = {
+    "data": {"legacy": True, "prompt_columns": [], "on_loss": "warn"},
+    "media": {"tiles": False},
+    "grpo": {"kl_bias_correction": False},
+    "lr": {"on_extension": "stretch"},
+    "optimizer": {"steps_unused": False},
+    "checkpoint": {"mode": "max", "confidence": 0.0},
+    "sampler": {"correction": "none"},
+}
+# These existed, so every run has stored its own value, and their defaults have changed.
+_CHANGED = (
+    *("data.max_test", "data.max_split_test", "chat.wrap_text", "grpo.lr", "sft.lr"),
+    *("judge.api_key_env", "model.api_key_env"),
+)
+
+
+def migrated(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a stored config, with a value for each setting that was added since it was written."""
+    defaults = _defaults(stored["task"])
+    return _merged(_merged(defaults, _BEFORE) if _is_earlier(stored) else defaults, stored)
+
+
+def earlier_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return an earlier release's value of each setting whose default has changed, by key."""
+    settings = flatten(migrated(stored)) if _is_earlier(stored) else {}
+    changed = [*flatten(_BEFORE), *_CHANGED]
+    return {key: value for key, value in settings.items() if key in changed}
+
+
+def stored_inputs(record: Mapping[str, Any]) -> Inputs:
+    """Return the hashes of a run's inputs.
+
+    An earlier release noted files' sizes and times, so those that are untouched are hashed now.
+    """
+    if "inputs" in record:
+        return dict(record["inputs"])
+    named = named_by(LocalPath, record["config"]) | named_by(FunctionName, record["config"])
+    code, files = record.get("code", {}), record.get("files", {})
+
+    def content(name: str, hashed: str) -> str:
+        path = Path(split_share(name.removeprefix("hf:"))[0])
+        has_changed = str(path) in files and _stamp(path) != files[str(path)]
+        return str(code.get(name, name if has_changed else hashed))
+
+    present = input_hashes(record["config"])
+    return {key: [*map(content, named[key], present[key])] for key in present}
+
+
+def has_unchanged_files(record: Mapping[str, Any]) -> bool:
+    """Return whether an earlier release's run has data files that are untouched since it read them.
+
+    Such a run has no hash of them, and a mended reader may give their rows another fingerprint.
+    """
+    sources = str(record["config"]["data"])
+    stamps = {Path(name): x for name, x in record.get("files", {}).items() if name in sources}
+    return bool(stamps) and all(_stamp(path) == stamps[path] for path in stamps)
+
+
+def _is_earlier(stored: Mapping[str, Any]) -> bool:
+    return "on_loss" not in stored["data"]
+
+
+def _stamp(path: Path) -> str:
+    files = sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]
+    stats = [file.stat() for file in files if file.exists()]
+    return digest([(stat.st_size, stat.st_mtime_ns) for stat in stats])[:12]
+
+
+@cache
+def _defaults(task: str) -> dict[str, Any]:
+    """Return the defaults in config.yaml and the task's file, without those of other groups."""
+    files = [CONF / "config.yaml", CONF / "task" / f"{task}.yaml"]
+    defaults: Any = OmegaConf.to_container(OmegaConf.merge(*map(OmegaConf.load, files)))
+    return {key: value for key, value in defaults.items() if key not in ("defaults", "hydra")}
+
+
+def _merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `base` with the values of `top` over it, at every depth."""
+    both = [key for key in top if isinstance(top[key], dict) and isinstance(base.get(key), dict)]
+    merged = {key: _merged(base[key], top[key]) for key in both}
+    return copy.deepcopy({**base, **top, **merged})

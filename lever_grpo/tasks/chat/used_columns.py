@@ -1,0 +1,53 @@
+"""Checking that the rows' columns reach the model, or some code that uses them."""
+
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from lever_grpo.config.language import LanguageConfig
+from lever_grpo.data.conversations import ChatRow
+from lever_grpo.data.losses import report_loss
+from lever_grpo.data.records import column_key
+from lever_grpo.data.unused_columns import check_columns
+from lever_grpo.tasks.chat.rewards import Rewards
+from lever_grpo.tasks.chat.spec import TaskSpec
+
+
+def check_rows(
+    rows: Sequence[ChatRow], config: LanguageConfig, spec: TaskSpec, rewards: Rewards
+) -> None:
+    """Name the columns that nothing is seen to use, and report what the rows show to be lost."""
+    if spec.own_columns is None:
+        return
+    data = config.data
+    factories = [each.factory for each in spec.toolbox.types.values()] if spec.toolbox else []
+    in_code = {
+        name for code in (*rewards.own_functions, *factories) if code for name in _names_in(code)
+    }
+    for row in rows if data.prompt_columns is None else ():
+        # In TRL's format the prompt is whole, and such a column may be meant for the reward alone.
+        if isinstance(row.prompt, str) and not row.is_instruction:
+            for name in (name for name in row.joined if column_key(name) in in_code):
+                report_loss(
+                    data,
+                    row.where,
+                    f"a reward reads {name}, which would join the prompt. Say whether it "
+                    f"should, with data.prompt_columns=[{name}] or data.prompt_columns=[].",
+                )
+    named = filter(None, (data.input_column, data.target_column, data.task_column))
+    check_columns(rows, {*spec.own_columns, *map(column_key, named), *in_code}, spec.truth, data)
+
+
+def _names_in(code: Callable[..., Any]) -> set[str]:
+    """Return the parameters and the quoted words of a function or a class, as column keys."""
+    code = getattr(code, "func", code)  # of a partial
+    methods = vars(code).values() if inspect.isclass(code) else [code]
+    names = [name for x in filter(callable, methods) for name in inspect.signature(x).parameters]
+    with suppress(OSError, TypeError):
+        source = inspect.getsource(
+            code if inspect.isroutine(code) or inspect.isclass(code) else type(code)
+        )
+        names += re.findall(r"""["']([\w -]+)["']""", source)
+    return set(map(column_key, names))
