@@ -151,4 +151,4 @@ class Training:
 def _describe_error(error: BaseException) -> str:
     if not isinstance(error, Exception):
         return "interrupted"
-    return secrets.hidden(str(error)) or type(error).__name__
+    return secrets.message_of(error) or type(error).__name__

@@ -38,6 +38,14 @@ def _quoted_names(arms: Iterable[str]) -> str:
     return ",".join(f"'{name}'" for name in arms)
 
 
+@cache
+def task_defaults(task: str) -> dict[str, Any]:
+    """Return the defaults in config.yaml and the task's file, without those of other groups."""
+    files = [CONF / "config.yaml", CONF / "task" / f"{task}.yaml"]
+    defaults: Any = OmegaConf.to_container(OmegaConf.merge(*map(OmegaConf.load, files)))
+    return {key: value for key, value in defaults.items() if key not in ("defaults", "hydra")}
+
+
 def default_cache_dir() -> str:
     """Return the `cache_dir` that a command uses when none is given."""
     return str(OmegaConf.select(OmegaConf.load(CONF / "config.yaml"), "cache_dir"))

@@ -92,7 +92,7 @@ def describe_raised(error: BaseException, callers: int) -> str:
     """Say what a user's function raised, and at which line, below this many frames of ours."""
     frames = traceback.extract_tb(error.__traceback__)[callers:]
     source = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-    return f"raised {type(error).__name__}({secrets.hidden(str(error))}){source}"
+    return f"raised {type(error).__name__}({secrets.message_of(error)}){source}"
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:

@@ -2,13 +2,10 @@
 
 import copy
 from collections.abc import Mapping
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-
-from lever_grpo.config.files import CONF
+from lever_grpo.config.files import task_defaults
 from lever_grpo.config.keys import flatten
 from lever_grpo.config.markers import FunctionName, LocalPath
 from lever_grpo.config.paths import named_by, split_share
@@ -35,7 +32,7 @@ _CHANGED = (
 
 def migrated(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return a stored config, with a value for each setting that was added since it was written."""
-    defaults = _defaults(stored["task"])
+    defaults = task_defaults(stored["task"])
     return _merged(_merged(defaults, _BEFORE) if _is_earlier(stored) else defaults, stored)
 
 
@@ -83,14 +80,6 @@ def _stamp(path: Path) -> str:
     files = sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]
     stats = [file.stat() for file in files if file.exists()]
     return digest([(stat.st_size, stat.st_mtime_ns) for stat in stats])[:12]
-
-
-@cache
-def _defaults(task: str) -> dict[str, Any]:
-    """Return the defaults in config.yaml and the task's file, without those of other groups."""
-    files = [CONF / "config.yaml", CONF / "task" / f"{task}.yaml"]
-    defaults: Any = OmegaConf.to_container(OmegaConf.merge(*map(OmegaConf.load, files)))
-    return {key: value for key, value in defaults.items() if key not in ("defaults", "hydra")}
 
 
 def _merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:

@@ -22,6 +22,7 @@ _SECRET_IN_TEXT = re.compile(
     re.I,
 )
 _SHORTEST = 8  # characters; a shorter value would be found in innocent text
+_LONGEST_MESSAGE = 100_000  # characters
 _declared: set[str] = set()  # the variables that hold a secret, whatever their names
 
 
@@ -76,6 +77,11 @@ def hidden(text: str, is_error: bool = True) -> str:
         if len(secret) >= _SHORTEST:
             text = text.replace(secret, "[secret]")
     return text
+
+
+def message_of(error: BaseException) -> str:
+    """Return the start of an error's message, without secrets."""
+    return hidden(str(error)[:_LONGEST_MESSAGE])
 
 
 def _variables() -> list[str]:

@@ -14,6 +14,7 @@ from lever_grpo.data.memory import MemoryCache
 from lever_grpo.data.pictures import picture_of
 from lever_grpo.data.records import BadRows, Record
 from lever_grpo.data.tables import read_table
+from tests.support.commands import data_settings
 from tests.support.vision import noise, write_video
 
 FRAMES = Frames(seconds_per_frame=2, min_frames=4, max_frames=8)
@@ -210,7 +211,7 @@ def test_a_clip_may_be_one_frame_or_embedded_bytes(tmp_path):
         "path": "x",
     }
     for video, frames in ((["a.jpg"], 1), (embedded, 4)):
-        [clip] = media_of(Record("", {"video": video}), str(tmp_path))
+        [clip] = media_of(Record("", {"video": video}), data_settings(media_root=str(tmp_path)))
         assert len(clip.load(FRAMES).frames) == frames
 
 

@@ -1,21 +1,18 @@
 import pytest
 
 from lever_grpo import UserError
-from lever_grpo.config.schema import Data
 from lever_grpo.core.seeds import digest
 from lever_grpo.data.rows import Row
 from lever_grpo.data.splits import fingerprint, make_splits, subset
+from tests.support.commands import data_settings
 
 ROWS = [Row(f"text {i}", (str(i // 20),)) for i in range(100)]
 
 
 def split(train, val=None, test=None, **changes):
-    settings = dict.fromkeys(Data.model_fields) | {
-        "skip_bad_rows": False,
-        "seed": 0,
-        "legacy": False,
-    }
-    return make_splits(train, val, test, Data(**settings | changes))
+    return make_splits(
+        train, val, test, data_settings(**{"max_val": None, "max_test": None} | changes)
+    )
 
 
 def test_missing_splits_are_shuffled_out_of_a_sorted_file(capsys):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import warnings
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from unittest import mock
 
@@ -24,6 +25,16 @@ def composed(*overrides):
     register()
     with initialize_config_dir(str(CONF), version_base="1.3"):
         return parse(OmegaConf.to_container(compose("config", list(overrides)), resolve=True))
+
+
+def data_settings(**changes):
+    """Return the default `data` settings, with these changes."""
+    return _default_data().model_copy(update=changes)
+
+
+@cache
+def _default_data():
+    return composed().data
 
 
 def command(name, *arguments):

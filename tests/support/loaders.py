@@ -6,7 +6,7 @@ import torch
 
 from lever_grpo.data.labelled import read_rows
 from lever_grpo.tasks.chat.spec import spec_for
-from tests.support.commands import composed
+from tests.support.commands import composed, data_settings
 from tests.support.vision import noise, write_image, write_video
 
 IMAGE, CLIP = "an imäge.png", "a clíp.mp4"
@@ -60,13 +60,7 @@ def write_media(folder):
 
 def labelled_rows(source, labelled=True, with_image=False, **settings):
     """Read a selector's rows under these `data` settings."""
-    data = _selector_data().model_copy(update=settings)
-    return read_rows(str(source), "train", data, labelled, with_image)
-
-
-@cache
-def _selector_data():
-    return composed().data
+    return read_rows(str(source), "train", data_settings(**settings), labelled, with_image)
 
 
 def load(loader, source, media, labelled=True, encoding=None):

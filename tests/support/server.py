@@ -6,11 +6,15 @@ import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from lever_grpo.tasks.chat import judge
+from lever_grpo.tasks.selection.readers import endpoint
+
 
 class CopyingServer(ThreadingHTTPServer):
     """A completions and chat server that answers with the prompt's last label.
 
-    It serves inside a `with` block, and records what it receives in `requests`.
+    It serves inside a `with` block, and records what it receives in `requests`. The fixed request
+    that identifies its model is neither recorded nor interfered with.
     """
 
     daemon_threads = True
@@ -65,8 +69,11 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         request["authorization"] = self.headers["Authorization"]
-        self.server.requests.append(request)
-        status, text = self.server.interfere(request) or (200, None)
+        prompt = request.get("prompt") or request["messages"][-1]["content"]
+        status, text = 200, None
+        if not prompt.endswith((judge._PROBE, endpoint._PROBE)):
+            self.server.requests.append(request)
+            status, text = self.server.interfere(request) or (200, None)
         body = (text or json.dumps({"choices": [self.server.reply(request)]})).encode()
         self.send_response(status)
         self.send_header("Content-Type", "application/json")

@@ -12,6 +12,7 @@ from lever_grpo.data.conversations import chat_row
 from lever_grpo.data.media import media_of
 from lever_grpo.data.records import Record
 from lever_grpo.policies.language.policy import Prompt
+from tests.support.commands import data_settings
 from tests.support.models import SMALL, byte_tokenizer
 
 REAL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
@@ -235,5 +236,7 @@ def write_video(path, frames, seconds=None, rotation=0, keyframes=10):
 
 def prompt_of(policy, text="get it", **columns):
     """Render one user message for a policy, with the media that `columns` name."""
-    row = chat_row([{"role": "user", "content": text}], media=media_of(Record("", columns), None))
+    row = chat_row(
+        [{"role": "user", "content": text}], media=media_of(Record("", columns), data_settings())
+    )
     return Prompt(id=0, **vars(policy.renderer.render(row.prompt, row.media)))

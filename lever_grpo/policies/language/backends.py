@@ -141,7 +141,7 @@ def _disagreement(
     model.set_attn_implementation(original_attention)
     truth = plain.compute_logprobs(prompts, completions, 1.0).log_probs.cpu()
     model.set_attn_implementation(ATTENTION)
-    sampled = torch.tensor([value for rollout in rollouts for value in rollout.log_probs or ()])
+    sampled = torch.tensor([value for rollout in rollouts for value in rollout.policy_log_probs])
     gap = float(torch.stack([computed - truth, sampled - truth]).abs().mean(1).max())
     return None if gap < tolerance else f"its log-probs differ by {gap:.2g} under shared attention"
 

@@ -37,7 +37,7 @@ def start(qwen_vl, tmp_path, monkeypatch):
         config = composed("experiment=custom", f"model.name={model}", *overrides)
         renderer = ModelSource(config, None).renderer
         rows = [chat_row("What?", media=(medium,), where="a row") for medium in media]
-        examples = build_examples(rows, renderer, 10**4, False, str(tmp_path / "cache"))
+        examples = build_examples(rows, renderer, 10**4, config.data, str(tmp_path / "cache"))
         return [(example.length, example.row.seen_size) for example in examples], sorted(decoded)
 
     return start

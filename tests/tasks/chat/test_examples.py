@@ -9,7 +9,7 @@ from lever_grpo.data.conversations import chat_row, user_turn
 from lever_grpo.recipes.model_source import ModelSource
 from lever_grpo.tasks.chat.examples import build_examples
 from lever_grpo.tasks.chat.targets import target_groups
-from tests.support.commands import composed
+from tests.support.commands import composed, data_settings
 from tests.support.models import CHAT_TEMPLATE
 
 LIMIT = 100
@@ -24,7 +24,7 @@ def renderer(chat_model, monkeypatch):
 
 def test_late_tokens_are_those_that_rendering_at_once_gives(renderer):
     with mock.patch.object(renderer, "encode_prompt", wraps=renderer.encode_prompt) as render:
-        examples = build_examples(ROWS, renderer, LIMIT, skip=False)
+        examples = build_examples(ROWS, renderer, LIMIT, data_settings())
         groups = target_groups(examples, None, renderer, 2 * LIMIT, skip=False)
     assert render.call_count == 2
     for number, (row, example, group) in enumerate(zip(ROWS, examples, groups, strict=True)):
@@ -47,11 +47,13 @@ def test_a_bad_prompt_at_the_end_is_named_at_once(renderer, condition, prompt, e
     check = f"{{% if {condition} %}}{{{{ raise_exception('No') }}}}{{% endif %}}"
     renderer.tokenizer.chat_template = check + CHAT_TEMPLATE
     with pytest.raises(UserError, match=f"the last: .*{expected}"):
-        build_examples([*ROWS, chat_row(prompt, where="the last")], renderer, LIMIT, skip=False)
+        build_examples(
+            [*ROWS, chat_row(prompt, where="the last")], renderer, LIMIT, data_settings()
+        )
 
 
 def test_a_long_target_at_the_end_is_named_at_once(renderer):
     rows = [*ROWS, chat_row(user_turn("get"), "€" * 40, where="the last")]
-    examples = build_examples(rows, renderer, LIMIT, skip=False)
+    examples = build_examples(rows, renderer, LIMIT, data_settings())
     with pytest.raises(UserError, match=r"the last: .*the limit is 100"):
         target_groups(examples, None, renderer, LIMIT, skip=False)
