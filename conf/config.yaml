@@ -42,7 +42,7 @@ data:
   max_split_test: 500
   encoding: null # of text files; null takes UTF-8, UTF-16, UTF-32 or Windows-1252
   skip_bad_rows: false
-  on_loss: stop # or warn, where the rows show that the model would miss a part of them
+  on_omission: stop # or warn, where the rows show that the model would miss a part of them
   legacy: false # read and split as version 0.1 did; its stored runs get true
   seed: 0 # splits and subsets; apart from `seed`, so that seeds share their data
 

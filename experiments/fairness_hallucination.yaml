@@ -21,7 +21,7 @@ sampling:
   frequency_penalty: 0.2
 sft:
   max_steps: 100
-  lr: 1.0e-3
+  lr: ${lever_grpo.lora_or_full:1.0e-3,2.0e-5}
 grpo:
   max_steps: 20
   group_size: 4

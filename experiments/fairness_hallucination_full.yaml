@@ -27,10 +27,10 @@ sampling:
   frequency_penalty: 0.2
 sft:
   max_steps: 200
-  lr: 5.0e-5
+  lr: ${lever_grpo.lora_or_full:5.0e-5,2.0e-5}
 grpo:
   max_steps: 500
-  lr: 3.0e-6
+  lr: ${lever_grpo.lora_or_full:3.0e-6,1.0e-6}
   group_size: 4
   prompts_per_step: 6
   entropy_coef: 0.01

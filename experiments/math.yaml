@@ -15,7 +15,7 @@ sampling:
   max_new_tokens: 20
 grpo:
   max_steps: 50
-  lr: 3.0e-4
+  lr: ${lever_grpo.lora_or_full:3.0e-4,1.0e-6}
   eval_every: 10
 optimizer:
   micro_batch_size: 32

@@ -22,6 +22,6 @@ sampling:
   max_new_tokens: 512
 grpo:
   max_steps: 500
-  lr: 1.0e-5
+  lr: ${lever_grpo.lora_or_full:1.0e-5,1.0e-6}
   prompts_per_step: 16
   eval_every: 50

@@ -23,7 +23,7 @@ sampling:
   max_new_tokens: 96
 sft:
   max_steps: 120
-  lr: 1.0e-3
+  lr: ${lever_grpo.lora_or_full:1.0e-3,2.0e-5}
   prompts_per_step: 4
   eval_every: 200
 grpo:

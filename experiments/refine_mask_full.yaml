@@ -29,9 +29,9 @@ sampling:
   max_new_tokens: 64
 sft:
   max_steps: 200
-  lr: 1.0e-4
+  lr: ${lever_grpo.lora_or_full:1.0e-4,2.0e-5}
 grpo:
   max_steps: 500
-  lr: 1.0e-5
+  lr: ${lever_grpo.lora_or_full:1.0e-5,1.0e-6}
   group_size: 4
   eval_every: 50

@@ -20,11 +20,11 @@ sampling:
   max_new_tokens: 64
 sft:
   max_steps: 24
-  lr: 1.0e-3
+  lr: ${lever_grpo.lora_or_full:1.0e-3,2.0e-5}
   prompts_per_step: 4
 grpo:
   max_steps: 36
-  lr: 5.0e-4
+  lr: ${lever_grpo.lora_or_full:5.0e-4,1.0e-6}
   group_size: 4
   prompts_per_step: 6
   eval_every: 18

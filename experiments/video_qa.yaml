@@ -18,11 +18,11 @@ sampling:
   max_new_tokens: 28
 sft:
   max_steps: 40
-  lr: 1.0e-3
+  lr: ${lever_grpo.lora_or_full:1.0e-3,2.0e-5}
   prompts_per_step: 4
   eval_every: 20
 grpo:
   max_steps: 12
-  lr: 2.0e-4
+  lr: ${lever_grpo.lora_or_full:2.0e-4,1.0e-6}
   group_size: 4
   eval_every: 6

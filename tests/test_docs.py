@@ -13,7 +13,7 @@ from tests.support.commands import composed
 from tests.support.manual import claims_in
 
 README = ROOT / "README.md"
-PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [README, ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 # The inline code in the first two cells of each row of the settings reference.
 REFERENCE_ROWS = [
     [re.findall("`([^`]+)`", cell) for cell in line.split("|")[1:3]]

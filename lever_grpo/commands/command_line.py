@@ -51,9 +51,8 @@ def main(
     def start(composed: DictConfig) -> float | None:
         if (context := HydraConfig.get()).mode == RunMode.MULTIRUN:
             is_joblib = "joblib" in context.launcher._target_
-            cluster.assign_gpus(
-                context.job.num, Path(context.runtime.cwd, context.sweep.dir), is_joblib
-            )
+            folder = Path(context.runtime.cwd, context.sweep.dir)
+            cluster.assign_gpus(context.job.num, folder, is_joblib)
         try:
             return run(make_job(composed, namer))
         except Exception as error:

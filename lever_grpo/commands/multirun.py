@@ -97,12 +97,8 @@ def _make_job(composed: DictConfig, namer: JobNamer) -> Job:
     values = resolved(composed)
     command_keys = _COMMAND_KEYS if context.job.config_name != "config" else ()
     arguments = {key: values.pop(key) for key in command_keys if key in values}
-    for key in ("run", "output"):
-        arguments |= (
-            {key: str(Path(str(arguments[key])).expanduser().absolute())}
-            if arguments.get(key)
-            else {}
-        )
+    for key in filter(arguments.get, ("run", "output")):
+        arguments[key] = str(Path(str(arguments[key])).expanduser().absolute())
     experiment = context.runtime.choices.get("experiment")
     implied = [*arguments, *(["experiment"] if experiment == AS_STORED else [])]
     source = RunSource(experiment, None, cluster.slurm_job_id())

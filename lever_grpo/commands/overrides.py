@@ -33,9 +33,8 @@ def _rewritten(argument: str) -> str:
     key, _, value = argument.partition("=")
     if is_within(key_of(key), keys_with(MayHoldSecret)):  # Hydra and W&B store the command line
         bare = value.strip("'\"")
-        return argument.replace(
-            f"={value}", f"={value.replace(bare, concealed(key_of(key), bare))}"
-        )
+        safe = value.replace(bare, concealed(key_of(key), bare))
+        return argument.replace(f"={value}", f"={safe}")
     if key in keys_with(TypedText) and value != with_line_breaks(value):
         quote = "" if value.startswith(("'", '"')) else '"'
         return f"{key}={quote}{with_line_breaks(value)}{quote}"

@@ -90,7 +90,7 @@ def _unresolved(
         comparison = Comparison([*runs], settings)
     except UserError:  # which the sweep's last comparison reports
         return []
-    arms = [x.arm for x in comparison.rows if x.answer == "unresolved" and not x.has_losses]
+    arms = [x.arm for x in comparison.rows if x.answer == "unresolved" and not x.has_lost_runs]
     if not arms:
         return []
     names = ", ".join(arm.name for arm in arms)

@@ -30,9 +30,8 @@ def inert_settings(config: Config) -> dict[str, str]:
         if (loss.max_ratio or 1) >= 1:  # at a ratio of 1, the built-in losses have one gradient
             reasons["loss"] = _ON_POLICY
         # A sequence's ratio spreads one weight over its tokens, so theirs must all be equal.
-        is_corrected = config.sampler.name != "local" or getattr(
-            config.sampling, "changes_probabilities", False
-        )
+        is_processed = getattr(config.sampling, "changes_probabilities", False)
+        is_corrected = config.sampler.name != "local" or is_processed
         has_token_weights = config.advantage.is_own or is_corrected
         if config.task == "language" and not has_token_weights:
             reasons["grpo.ratio"] = _ON_POLICY

@@ -36,9 +36,8 @@ def bind(
             f"nor one of: {', '.join(built_in)}."
         )
     function = built_in.get(name) or find(name)
-    arguments = accepted_arguments(signature_of(function), offered or {}) | secrets.revealed(
-        arguments
-    )
+    accepted = accepted_arguments(signature_of(function), offered or {})
+    arguments = accepted | secrets.revealed(arguments)
     try:
         signature_of(function).bind(None, **arguments)
     except TypeError as error:

@@ -113,7 +113,7 @@ class Data(Section):
     encoding: Annotated[str | None, mark.FreeOnResume, mark.FreeOnPredict]
     legacy: bool
     skip_bad_rows: Annotated[bool, mark.FreeOnPredict]
-    on_loss: Annotated[Literal["stop", "warn"], mark.FreeOnPredict, mark.Incidental]
+    on_omission: Annotated[Literal["stop", "warn"], mark.FreeOnPredict, mark.Incidental]
     seed: NonNegativeInt
 
     def test_limit(self, is_given: bool) -> int | None:

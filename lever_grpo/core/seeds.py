@@ -42,9 +42,8 @@ def seeded_globals(*parts: object) -> Iterator[Callable[[], bool]]:
     import torch
 
     def states() -> object:
-        return random.getstate(), pickle.dumps(
-            [np.random.get_state(), torch.get_rng_state().numpy()]
-        )
+        arrays = [np.random.get_state(), torch.get_rng_state().numpy()]
+        return random.getstate(), pickle.dumps(arrays)
 
     seed = derive_seed(*parts) % 2**32
     python_state, numpy_state = random.getstate(), np.random.get_state()

@@ -63,9 +63,10 @@ def records_below_header(
         if count > 1 and name in expected:
             raise UserError(f"{path}: the header has {count} columns named {name}.")
     fewest, most = width(header), len(header)
-    for number, ((line, cells), following) in enumerate(pairwise(chain(lines, [None])), 1):  # type: ignore[misc]
+    end = (0, list[str]())
+    for number, ((line, cells), following) in enumerate(pairwise(chain(lines, [end])), 1):
         where = locate(number, line)
-        if following is None and _TOTAL.fullmatch(" ".join(cells).strip()):
+        if following is end and _TOTAL.fullmatch(" ".join(cells).strip()):
             console.say(f"{where} is a total, and is left out.")
         elif len(cells) < fewest:
             bad.add(f"{where}: only {len(cells)} of {fewest} fields; is the file cut off?")

@@ -7,7 +7,7 @@ from lever_grpo.config.schema import Data
 from lever_grpo.data.cells import parse_cell
 from lever_grpo.data.clips import VideoClip, clip_of
 from lever_grpo.data.limits import MAX_IMAGES
-from lever_grpo.data.losses import report_loss
+from lever_grpo.data.omissions import report_omission, warn_once
 from lever_grpo.data.pictures import Picture, picture_of
 from lever_grpo.data.records import Record, column_key, find_columns
 
@@ -30,7 +30,7 @@ def media_of(record: Record, data: Data) -> tuple[Medium, ...]:
     is_frames = any(map(_is_image_name, video)) or (len(video) > 1 and not _is_video_name(video[0]))
     video = [video] if is_frames else video
     if (image and images and image[0] not in images) or (video and videos and video != videos):
-        report_loss(
+        report_omission(
             data, record.where, "it has media in two columns, and only the plural one is read."
         )
     images, clips = images or image, videos or video
@@ -54,11 +54,12 @@ def _unwrap(entry: Any, kind: str, record: Record, data: Data) -> tuple[Any, Any
         return entry, None
     options = {key: value for key, value in entry.items() if value is not None}
     source = options.pop(kind)
+    if options.keys() & {"video_start", "video_end"}:
+        raise ValueError("video_start and video_end are not applied. Cut the clip itself")
     # For a file, `fps` is how often to take a frame, which the settings decide.
     fps = options.pop("fps", None) if isinstance(source, list) else None
     if unused := sorted(options.keys() - {"type", "bytes", "path", "url"}):
-        report_loss(
-            data,
+        warn_once(
             record.where,
             f"its {kind} sets {', '.join(unused)}, which is not applied. The whole file is shown, "
             "as media.size and media.seconds_per_frame decide.",

@@ -47,11 +47,8 @@ def with_columns(
             after += "".join(f"\n{label}. {text}" for label, text in labelled.items())
             options = [*labelled.values()] if isinstance(cell, list) else []
         else:
-            text = (
-                record.fields[name]
-                if isinstance(record.fields[name], str)
-                else "\n".join(texts_in(cell))
-            )
+            written = record.fields[name]
+            text = written if isinstance(written, str) else "\n".join(texts_in(cell))
             before += f"{name.strip().replace('_', ' ').capitalize()}: {text.strip()}\n\n"
     return Joined(_around(prompt, system, before, after), tuple(cells), options)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from lever_grpo.config.schema import Data
 from lever_grpo.data.cells import parse_cell
-from lever_grpo.data.losses import report_loss
+from lever_grpo.data.omissions import report_omission
 from lever_grpo.data.prompt_columns import texts_in
 from lever_grpo.data.records import column_key, format_names
 from lever_grpo.data.rows import Row
@@ -22,7 +22,7 @@ def check_columns(
 ) -> None:
     """Name the columns that are neither in the rows' text nor among the `used` keys.
 
-    A medium in one of them is a loss, and so are identical prompts with different truths.
+    A medium in one of them is an omission, and so are identical prompts with different truths.
     `truth_of` gives None for a row that has none.
     """
     if joined := dict.fromkeys(name for row in rows for name in row.joined):
@@ -33,7 +33,7 @@ def check_columns(
     unused = {name: row for name, row in missed.items() if row}
     for name, row in unused.items():
         if not row.media and _is_medium(row.columns[name]):
-            report_loss(
+            report_omission(
                 data,
                 row.where,
                 f"the column {name} holds a medium, which the model is not shown. A recipe that "
@@ -64,7 +64,7 @@ def _check_conflicts(
         if prose or count > _NOISE * len(rows):
             other = next(row for row in same if truth_of(row) not in (None, truth_of(same[0])))
             columns = ",".join(prose or differing) or "NAME"
-            report_loss(
+            report_omission(
                 data,
                 same[0].where,
                 f"it has the same prompt as {other.where}, and another answer. {count:,} rows are "

@@ -82,15 +82,11 @@ def _find_frames(
     """Yield the wanted frames, up to the first that is not found."""
     _, stamps, keyframes = timeline
     frames, position = container.decode(stream), -1
+    # After a seek in one of MPEG's streams, frames may get wrong stamps.
+    has_index = not container.format.name.startswith("mpeg")
     for number in wanted:
         earlier = keyframes[(keyframes > position + 1) & (keyframes <= number)]
-        # MPEG's streams have no index, and after a seek their frames may get wrong stamps.
-        if (
-            seeks
-            and stamps is not None
-            and len(earlier)
-            and not container.format.name.startswith("mpeg")
-        ):
+        if seeks and has_index and stamps is not None and len(earlier):
             container.seek(int(stamps[earlier.max()]), stream=stream)
             frames = container.decode(stream)
         for frame in frames:

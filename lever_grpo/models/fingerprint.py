@@ -1,7 +1,9 @@
-"""Knowing a model by what its files hold, wherever they lie, without reading all its weights."""
+"""Knowing a model by what its files hold, wherever they lie."""
 
 import hashlib
 import json
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,7 +19,7 @@ _BLOCK_BYTES, _BLOCKS_PER_TENSOR, _BLOCKS_PER_FILE = 4096, 8, 2048
 
 
 def fingerprint(name: str) -> dict[str, str]:
-    """Return a hash of a model's `WEIGHTS`, and one of each of its other main files by name.
+    """Return a quick hash of a sample of a model's `WEIGHTS`, and one of each other main file.
 
     `name` is a folder or a Hub name. Nothing is downloaded, and what is not on disk is left out.
     """
@@ -34,14 +36,23 @@ def fingerprint(name: str) -> dict[str, str]:
 
 def hash_file(path: Path) -> str:
     """Return a hash of all of a file's bytes."""
+    status = path.stat()
+    return _hash_once(path, status.st_size, status.st_ctime_ns)
+
+
+@lru_cache(maxsize=4096)
+def _hash_once(path: Path, *stamp: int) -> str:
+    """Hash a file once for all the jobs of a sweep. `stamp` keeps the cache from going stale."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 def hash_folder(folder: Path) -> str:
-    """Return a hash of a model's weights, and of the settings and vocabularies beside them."""
+    """Return a hash of all of a model's weights, settings and vocabularies."""
     texts = (x for x in folder.iterdir() if x.suffix in (".json", ".txt", ".jinja", ".model"))
-    return digest(fingerprint(str(folder)), {path.name: hash_file(path) for path in texts})
+    paths = sorted([*_weight_files(folder), *texts])
+    with ThreadPoolExecutor() as pool:
+        return digest([path.name for path in paths], [*pool.map(hash_file, paths)])
 
 
 def _local_folder(name: str) -> Path | None:

@@ -1,7 +1,6 @@
 """Knowing the files and the code that a run's settings name by their content."""
 
 from contextlib import suppress
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -41,12 +40,6 @@ def _content(key: str, name: str) -> str:
 def _hash_tables(path: Path) -> object:
     """Hash a file, or the files in a folder that rows may be read from."""
     if path.is_file():
-        return _hash_once(path, path.stat().st_size, path.stat().st_ctime_ns)
+        return hash_file(path)
     tables = [table for split in tables_by_split(path).values() for table in split]
     return {x.name: _hash_tables(x) for x in (*tables, *path.glob("*.arrow"))}
-
-
-@lru_cache(maxsize=4096)
-def _hash_once(path: Path, *stamp: int) -> str:
-    """Hash a file once for all the jobs of a sweep. `stamp` keeps the cache from going stale."""
-    return hash_file(path)

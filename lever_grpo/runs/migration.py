@@ -15,7 +15,7 @@ from lever_grpo.runs.inputs import Inputs, input_hashes
 # What a run did before each of these settings existed. Any other setting that it lacks gets today's
 # default.
 _BEFORE = {
-    "data": {"legacy": True, "prompt_columns": [], "on_loss": "warn"},
+    "data": {"legacy": True, "prompt_columns": [], "on_omission": "warn"},
     "media": {"tiles": False},
     "grpo": {"kl_bias_correction": False},
     "lr": {"on_extension": "stretch"},
@@ -73,7 +73,7 @@ def has_unchanged_files(record: Mapping[str, Any]) -> bool:
 
 
 def _is_earlier(stored: Mapping[str, Any]) -> bool:
-    return "on_loss" not in stored["data"]
+    return "on_omission" not in stored["data"]
 
 
 def _stamp(path: Path) -> str:

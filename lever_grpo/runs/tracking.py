@@ -125,9 +125,8 @@ class Tracker:
         columns = ("severity", "code", "when", "message")
         findings = [{column: each[column] for column in columns} for each in summary["findings"]]
         with self._surviving_failure():
-            self.run.summary.update(
-                flatten({key: summary[key] for key in ("status", "eval", "val")})
-            )
+            scores = {key: summary[key] for key in ("status", "eval", "val")}
+            self.run.summary.update(flatten(scores))
             self.run.summary["findings"] = ", ".join(finding["code"] for finding in findings)
             if findings:
                 self.run.log({"doctor/findings": _table(findings)})

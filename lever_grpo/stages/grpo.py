@@ -171,9 +171,8 @@ class GRPOModule(StageModule):
     def learning_rate(self, step: int) -> float:
         lr, steps = self.config.lr, self.total_steps
         if self.decay_from is None:
-            return self.peak_lr * algorithm.lr_factor(
-                step, steps, lr.name, lr.warmup_steps, lr.floor
-            )
+            factor = algorithm.lr_factor(step, steps, lr.name, lr.warmup_steps, lr.floor)
+            return self.peak_lr * factor
         first, rate = self.decay_from
         floor = lr.floor * self.peak_lr / rate
         return rate * algorithm.lr_factor(step - first, steps - first, lr.name, floor=floor)

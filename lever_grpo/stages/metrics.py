@@ -88,13 +88,12 @@ def _summarise(groups: Sequence[Group]) -> Metrics:
     names = sorted({name for values in named_values for name in values})
     distinct_shares = (len(set(group.rollouts)) / len(group.rollouts) for group in groups)
     counts = [rollout.episode.counts() for rollout in rollouts if rollout.episode]
+    correct = sum(result.correct for result in scored)
     return {
         **{name: mean_if_any(values.get(name) for values in named_values) for name in names},
         "reward/mean": mean_if_any(rewards),
         "reward/std": pstdev(rewards) if rewards else None,
-        "reward/correct": sum(result.correct for result in scored) / len(rollouts)
-        if scored
-        else None,
+        "reward/correct": correct / len(rollouts) if scored else None,
         "reward/unscored": 1 - len(scored) / len(rollouts),
         "groups/count": len(groups),
         "groups/live": mean_if_any(is_live(group.rewards) for group in groups),

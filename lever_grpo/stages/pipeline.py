@@ -152,9 +152,7 @@ class Pipeline:
     def _fit(self, module: StageModule, validation: ValidationCallback) -> None:
         """Run the stage's remaining steps under its callbacks."""
         if ranks.on_rank_zero(lambda: bool(self.folder.read_predictions(module.stage, "val"))):
-            validation.validate(
-                module.steps_done
-            )  # where the stage had ended, which may be its best
+            validation.validate(module.steps_done)  # its earlier end, which may be its best
         ranks.on_rank_zero(lambda: self.folder.forget_predictions(module.stage))
         ranks.on_rank_zero(lambda: self.logger.rewind(self.steps + module.steps_done))
         self.doctor.begin_stage(module.stage, module.steps_done, module.peak_lr)

@@ -11,9 +11,9 @@ from lever_grpo.config.schema import Data
 from lever_grpo.core.seeds import random_split
 from lever_grpo.data.conversations import ChatRow, chat_row, parts_of, user_turn
 from lever_grpo.data.dialects import PROMPT_COLUMNS, exchange_of
-from lever_grpo.data.losses import report_loss
 from lever_grpo.data.media import COLUMNS as MEDIA_COLUMNS
 from lever_grpo.data.media import Medium, media_of
+from lever_grpo.data.omissions import report_omission
 from lever_grpo.data.prompt_columns import with_columns
 from lever_grpo.data.records import Record, column_key
 from lever_grpo.data.rows import Row
@@ -42,6 +42,7 @@ def parse_row(record: Record, data: Data, labelled: bool) -> ChatRow:
         columns["answer"] = _by_letter(record.fields[column], joined.options)
     tools = record.fields.get(record.column("tools", (), "", required=False))
     is_undesirable = record.fields.get("label") is False  # in TRL's unpaired preferences
+    is_composed = bool(joined.columns) and column_key(exchange.column) != "prompt"
     row = chat_row(
         joined.prompt,
         None if is_undesirable else exchange.completion,
@@ -51,15 +52,15 @@ def parse_row(record: Record, data: Data, labelled: bool) -> ChatRow:
         columns=columns,
         joined=joined.columns,
         answer_is_reply=exchange.is_whole and column_key(column) != "answer",
-        is_instruction=exchange.is_instruction
-        or bool(joined.columns and column_key(exchange.column) != "prompt"),
+        is_instruction=exchange.is_instruction or is_composed,
         task=record.task(data.task_column if labelled else None),
         where=record.where,
         media=media,
     )
-    if record.fields.get("objects") and (slot := _PLACEHOLDER.search(row.text)):
-        loss = f"its placeholder {slot[0]} is not filled in from objects. Write the values there."
-        report_loss(data, record.where, loss)
+    slot = record.fields.get("objects") and _PLACEHOLDER.search(row.text)
+    if slot:
+        unfilled = f"its placeholder {slot[0]} is not filled in from objects."
+        report_omission(data, record.where, f"{unfilled} Write the values there.")
     return row
 
 
@@ -82,18 +83,16 @@ def _media(prompt: Any, record: Record, data: Data) -> tuple[Medium, ...]:
     inline: dict[str, list[Any]] = {}
     for part in parts_of(prompt):
         kind = part["type"]
-        if kind in ("image", "video") and (
-            source := part.get(kind) or part.get("path") or part.get("url")
-        ):
-            inline.setdefault(f"{kind}s", []).append(
-                source if data.legacy else part | {kind: source}
-            )
+        source = part.get(kind) or part.get("path") or part.get("url")
+        if kind in ("image", "video") and source:
+            entry = source if data.legacy else part | {kind: source}
+            inline.setdefault(f"{kind}s", []).append(entry)
     media = media_of(record, data)
     if not inline:
         return media
     in_parts = media_of(replace(record, fields=inline), data)
     if not {medium.key for medium in media} <= {medium.key for medium in in_parts}:
-        report_loss(
+        report_omission(
             data, record.where, "its messages name media, so those of its columns are not shown."
         )
     return in_parts

@@ -13,12 +13,13 @@ from lever_grpo.config.selector import SelectorConfig
 from tests.support.commands import composed
 
 MACHINE = "cache_dir overwrite trainer"
-INCIDENTAL = f"""{MACHINE} resume logger doctor sweep loggers profiler completions
+INCIDENTAL = f"""{MACHINE} resume logger doctor sweep loggers profiler completions data.on_omission
     checkpoint.{{every_seconds,shard_above_gb,every_steps,keep}}
     sampler.{{base_url,python,gpus,arguments,sleep,weights_dir,timeout,outage_timeout}}
     execution.{{memory_gb,cuda_graphs}} environment.concurrency"""
 FILES = "data.{train,val,test,rollouts,embeddings,media_root}"
-PREDICT = "step sampler cache_dir overwrite data.{input_column,encoding,skip_bad_rows,media_root}"
+PREDICT = """step sampler cache_dir overwrite
+    data.{input_column,prompt_columns,encoding,skip_bad_rows,on_omission,media_root}"""
 EVALUATE = "eval trainer reward data.{test,max_test,target_column,task_column}"
 SELECTOR = f"{PREDICT} media.cache_gb selector.{{shots,pool,pool_size}}"
 LANGUAGE = f"""{PREDICT} chat environment media execution.{{attention,memory_gb,cuda_graphs}}
@@ -49,7 +50,7 @@ def outermost(keys):
         (
             mark.GrpoOnly,
             """grpo method loss advantage clip kl lr curriculum selector.freeze_backbone
-            sampler.{max_staleness,correction,max_weight}""",
+            checkpoint.confidence sampler.{max_staleness,correction,max_weight}""",
         ),
         (
             mark.FunctionName,
@@ -64,7 +65,7 @@ def outermost(keys):
         (
             mark.FreeOnResume,
             f"""{INCIDENTAL} {FILES} sampler data.encoding optimizer.micro_batch_size media.cache_gb
-            callbacks environment.timeout
+            callbacks environment.timeout lr.on_extension
             execution.gradient_checkpointing sampling.batch_size reward.{{timeout,retries,on_error}}
             model.{{api_key_env,base_url,concurrency,timeout,outage_timeout,retries}}
             judge.{{api_key_env,base_url,concurrency,timeout,outage_timeout,retries}}""",
@@ -113,20 +114,22 @@ UNUSED = {
         "the stored groups come from data.rollouts": "collect grpo.group_size",
         "data.embeddings takes the place of text and the reader": """image_encoder model reader
             selector.{encoder,use_answers}
-            data.{train,val,test,input_column,target_column,task_column}""",
+            data.{train,val,test,input_column,prompt_columns,target_column,task_column}""",
     },
     "experiment=custom lr=cosine trainer=ddp data.kind=video_qa lora.r=0": {
         "reward.functions does not list judge": "judge",
         "lora.r=0 trains every weight": "lora.{alpha,targets}",
         "only negative_points and refine_mask make masks": "segmenter",
-        "Qwen-VL's rows have fixed fields": "data.{input_column,target_column}",
+        "Qwen-VL's rows have fixed fields": "data.{input_column,prompt_columns,target_column}",
         "the rows are not BBQ's": "data.bbq_reply",
     },
     "experiment=custom lr=cosine trainer=ddp data.kind=fairness_hallucination init_from=.": {
         "reward.functions does not list judge": "judge",
         "init_from's adapter has its own": "lora.{alpha,targets}",
         "only negative_points and refine_mask make masks": "segmenter",
-        "BBQ and HaluEval rows have fixed fields": "data.{input_column,target_column,task_column}",
+        "BBQ and HaluEval rows have fixed fields": (
+            "data.{input_column,prompt_columns,target_column,task_column}"
+        ),
     },
 }
 for line, by_reason in UNUSED.items():

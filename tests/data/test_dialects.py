@@ -8,7 +8,7 @@ from lever_grpo import UserError
 from lever_grpo.data.conversations import chat_row
 from lever_grpo.tasks.custom import SPEC
 from tests.support.commands import composed
-from tests.support.loaders import CLIP, IMAGE, load, write_media
+from tests.support.loaders import CLIP, IMAGE, write_media
 
 DATA = composed("experiment=custom").data
 
@@ -109,17 +109,6 @@ def test_a_media_entry_may_be_an_object(read, tmp_path):
 def test_a_bad_row_gets_its_cause(read, fields, expected):
     with pytest.raises(UserError, match=f"row 1 .*{expected}"):
         read(fields)
-
-
-def test_a_part_that_is_left_out_gets_one_warning(read, tmp_path, capsys):
-    read({"question": "Who met Ben? Ann or Joe", "context": "Ann did.", "choices": ["Ann", "Joe"]})
-    [warning] = capsys.readouterr().err.splitlines()
-    assert "the column context is left out of the prompt" in warning
-    assert read(ALPACA, input_column="input").prompt == "A cat."
-    assert "the column instruction is left out" in capsys.readouterr().err
-    (tmp_path / "a.csv").write_text("question,passage,label\nWho?,Ann did.,Ann\n")
-    load("selector", tmp_path / "a.csv", tmp_path)
-    assert "the column passage is left out" in capsys.readouterr().err
 
 
 def test_a_stored_run_keeps_its_prompts_and_its_bad_rows(read, tmp_path):

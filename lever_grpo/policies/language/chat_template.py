@@ -1,5 +1,6 @@
 """A model's chat template: finding one, and applying it on a fixed date."""
 
+import copy
 import json
 import re
 from collections.abc import Callable, Sequence
@@ -202,14 +203,9 @@ def _as_given(message: Message) -> Message:
 
 def _as_openai_sends_it(message: Message) -> Message:
     """Return a calling message with its arguments as JSON text."""
-    calls = [
-        x
-        | {
-            "function": x["function"]
-            | {"arguments": json.dumps(x["function"]["arguments"], ensure_ascii=False)}
-        }
-        for x in message.get("tool_calls") or ()
-    ]
+    calls = copy.deepcopy(message.get("tool_calls") or [])
+    for function in (call["function"] for call in calls):
+        function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
     return {**message, "tool_calls": calls} if calls else message
 
 

@@ -97,10 +97,8 @@ def _quantization_options(
     trust = config.model.trust_remote_code
     if config.model.quantization:
         return nf4_options(auto_class, base, trust, dtype, device)
-    stored = getattr(
-        pretrained.load("AutoConfig", base, trust_remote_code=trust), "quantization_config", {}
-    )
-    is_mxfp4 = stored.get("quant_method") == "mxfp4"
+    stored = pretrained.load("AutoConfig", base, trust_remote_code=trust)
+    is_mxfp4 = getattr(stored, "quantization_config", {}).get("quant_method") == "mxfp4"
     return {"quantization_config": Mxfp4Config(dequantize=True)} if is_mxfp4 else {}
 
 

@@ -197,11 +197,8 @@ class LanguagePolicy(Policy[Prompt]):
         self.renderer.save(folder)
         self._export_generation_config(folder)
         published, end_ids = self.model.generation_config, self.renderer.end_ids
-        own_ends = (
-            published.eos_token_id
-            if isinstance(published.eos_token_id, list)
-            else [published.eos_token_id]
-        )
+        own_end = published.eos_token_id
+        own_ends = own_end if isinstance(own_end, list) else [own_end]
         is_greedy = not published.do_sample and published.repetition_penalty in (None, 1)
         if is_adapter and not (is_greedy and set(end_ids) <= set(own_ends)):
             console.say(

@@ -241,9 +241,8 @@ class Renderer:
         """Return the text of a lone message that holds a prerendered prompt, or else the prompt."""
         if self.settings.prerendered and not isinstance(prompt, str) and len(prompt) == 1:
             content = prompt[0]["content"]
-            return (
-                content if isinstance(content, str) and self.has_control_token(content) else prompt
-            )
+            if isinstance(content, str) and self.has_control_token(content):
+                return content
         return prompt
 
     def template_checks_content(self) -> bool:

@@ -16,12 +16,11 @@ def fix_rotary_factors(model: Any, longest_sequence: int) -> None:
     the short factors and trained under the long ones. vLLM, too, chooses once.
     """
     for rotary in model.modules():
-        if getattr(rotary, "rope_type", None) == "longrope" or hasattr(
-            rotary, "takes_long_factors"
-        ):
+        is_fixed = hasattr(rotary, "takes_long_factors")
+        if is_fixed or getattr(rotary, "rope_type", None) == "longrope":
             original = rotary.config.rope_parameters["original_max_position_embeddings"]
             is_long = longest_sequence > original
-            if getattr(rotary, "takes_long_factors", None) == is_long:
+            if is_fixed and rotary.takes_long_factors == is_long:
                 continue
             rotary.rope_type, rotary.takes_long_factors = "longrope", is_long
             position = torch.tensor([[longest_sequence - 1]], device=model.device)

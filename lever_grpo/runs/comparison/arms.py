@@ -113,7 +113,7 @@ class Arm:
         return {seed: run for seed, run in self.ended.items() if run.is_lost}
 
     @property
-    def losses(self) -> str:
+    def lost_counts(self) -> str:
         """The numbers of its lost runs by kind, such as "2 crashed", or else nothing."""
         kinds = Counter(
             "stopped" if run.stop_code else "crashed" if run.summary_data else "unfinished"

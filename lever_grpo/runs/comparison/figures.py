@@ -126,7 +126,7 @@ def _draw_intervals(panel: Axes, comparison: Comparison) -> None:
             panel.hlines(y, wide.low, wide.high, color=colour, lw=1)
             panel.hlines(y, narrow.low, narrow.high, color=colour, lw=3)
             panel.plot(wide.mean, y, "o", color=colour, mfc="white", ms=4)
-        stopped = f", {row.arm.losses}" * bool(row.arm.lost)
+        stopped = f", {row.arm.lost_counts}" * bool(row.arm.lost)
         beside = panel.get_yaxis_transform()
         panel.text(1.02, y, row.answer + stopped, transform=beside, va="center", color=colour)
     # One very wide interval would squeeze all the others, so it may run off the axis.

@@ -79,7 +79,7 @@ def result_cells(comparison: Comparison) -> Cells:
     """Return the table of each arm's score, its difference from the baseline and its answer."""
     scores, cells = comparison.scores, []
     for row in comparison.rows:
-        stopped = f" ({row.arm.losses})" * bool(row.arm.lost)
+        stopped = f" ({row.arm.lost_counts})" * bool(row.arm.lost)
         interval = row.difference and row.difference.interval
         cells.append(
             {

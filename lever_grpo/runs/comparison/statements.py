@@ -86,7 +86,7 @@ def advice(comparison: Comparison) -> list[str]:
 
 def needs(row: ArmResult) -> str:
     """Say about how many more seeds or examples would resolve an arm, or return nothing."""
-    if row.answer != "unresolved" or row.has_losses or row.difference is None:
+    if row.answer != "unresolved" or row.has_lost_runs or row.difference is None:
         return ""
     noise = row.difference.noise
     if noise.seeds < 2:
@@ -135,10 +135,9 @@ def _how_to_get_examples(comparison: Comparison) -> str:
 
 
 def _limit(row: ArmResult) -> str:
-    if row.has_losses:
-        whose, lost = (
-            ("its", row.arm.lost) if row.arm.lost else ("the baseline's", row.baseline.lost)
-        )
+    if row.has_lost_runs:
+        whose = "its" if row.arm.lost else "the baseline's"
+        lost = row.arm.lost or row.baseline.lost
         if all(run.stop_code for run in lost.values()):
             return f"{whose} stopped runs have no score. doctor.on_fault=warn lets them finish"
         return f"{whose} unfinished runs have no score. Mend their cause, and run them again"

@@ -37,7 +37,7 @@ class ArmResult:
     is_comparable: bool = True  # whether it has the baseline's grader
 
     @property
-    def has_losses(self) -> bool:
+    def has_lost_runs(self) -> bool:
         """Whether a run of this arm or of the baseline was stopped, or has crashed or not ended."""
         return bool(self.arm.lost or self.baseline.lost)
 
@@ -45,8 +45,8 @@ class ArmResult:
     def answer(self) -> Answer | Literal["baseline", "not comparable"]:
         """The arm's answer, unless leaving out the lost runs may have brought it about.
 
-        The runs that were not lost flatter their arm. So an arm with losses can only be found
-        worse, and against a baseline with losses an arm can only be found better.
+        The runs that were not lost flatter their arm. So an arm that lost any can only be found
+        worse, and against such a baseline an arm can only be found better.
         """
         if self.arm is self.baseline:
             return "baseline"

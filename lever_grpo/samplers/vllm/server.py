@@ -231,9 +231,8 @@ def open_server(
         if settings.base_url is None:
             process = ServerProcess(settings, needs, placement, folder / "vllm.log")
             stack.callback(process.kill)
-        url = (
-            process.url if process else revealed(settings.base_url).rstrip("/").removesuffix("/v1")
-        )
+        given = revealed(settings.base_url)
+        url = process.url if process else given.rstrip("/").removesuffix("/v1")
         client = stack.enter_context(connect(url, settings.timeout))
         server = Server(settings, needs, client, process)
         stack.callback(server.leave)

@@ -7,7 +7,7 @@ from functools import partial
 from lever_grpo.config.schema import Data
 from lever_grpo.core.lazy import Lazy
 from lever_grpo.data.conversations import ChatRow, check_markers
-from lever_grpo.data.losses import report_loss
+from lever_grpo.data.omissions import report_omission
 from lever_grpo.data.records import BadRows
 from lever_grpo.errors import UserError
 from lever_grpo.policies.language.chat_template import left_out
@@ -53,8 +53,9 @@ def build_examples(
         except ValueError as error:
             bad_rows.add(f"{row.where}: {error}.")
             continue
-        if loss := builder.loss_in(examples[-1].row):
-            report_loss(data, row.where, loss)
+        omission = builder.omission_in(examples[-1].row)
+        if omission:
+            report_omission(data, row.where, omission)
     bad_rows.report()
     if rows and not examples:
         raise UserError(f"None of {len(rows)} prompts can be used, such as {rows[0].where}.")
@@ -84,7 +85,7 @@ class PromptBuilder:
         self.rows_with_control_tokens: list[ChatRow] = []
         # The shortest length seen for each structure, which bounds what the template adds to it.
         self.overheads: dict[object, int] = {}
-        self.losses: dict[object, str] = {}  # by the outline of a conversation
+        self.omissions: dict[object, str] = {}  # by the outline of a conversation
         self.may_defer = not renderer.template_checks_content()
         self.tokenise = partial(_tokenise, renderer)
 
@@ -122,16 +123,16 @@ class PromptBuilder:
             **vars(rendered),
         )
 
-    def loss_in(self, row: ChatRow) -> str:
+    def omission_in(self, row: ChatRow) -> str:
         """Say what the chat template leaves out of a row's conversation, or return nothing."""
         messages = row.dialogue.messages if row.dialogue else row.prompt
         if isinstance(messages, str) or self.renderer.is_prerendered(row.prompt):
             return ""
         outline = tuple((x["role"], bool(x["content"]), "tool_calls" in x) for x in messages)
-        if outline not in self.losses:
+        if outline not in self.omissions:
             template = self.renderer.required_template()
-            self.losses[outline] = left_out(template, messages, row.tools)
-        return self.losses[outline]
+            self.omissions[outline] = left_out(template, messages, row.tools)
+        return self.omissions[outline]
 
 
 def _tokenise(renderer: Renderer, example: PromptExample) -> Tokens:

@@ -39,9 +39,6 @@ def _grader(source: str, config: LanguageConfig, rewards: Rewards) -> object:
         return name, code_hash(config.data.kind)
     if config.data.kind in ("negative_points", "refine_mask"):
         model = config.segmenter.name
-        return (
-            name,
-            pretrained.identity(model) if Path(model).is_dir() else model,
-            config.segmenter.size,
-        )
+        weights = pretrained.identity(model) if Path(model).is_dir() else model
+        return name, weights, config.segmenter.size
     return name

@@ -8,7 +8,7 @@ from typing import Any
 
 from lever_grpo.config.language import LanguageConfig
 from lever_grpo.data.conversations import ChatRow
-from lever_grpo.data.losses import report_loss
+from lever_grpo.data.omissions import report_omission
 from lever_grpo.data.records import column_key
 from lever_grpo.data.unused_columns import check_columns
 from lever_grpo.tasks.chat.rewards import Rewards
@@ -30,7 +30,7 @@ def check_rows(
         # In TRL's format the prompt is whole, and such a column may be meant for the reward alone.
         if isinstance(row.prompt, str) and not row.is_instruction:
             for name in (name for name in row.joined if column_key(name) in in_code):
-                report_loss(
+                report_omission(
                     data,
                     row.where,
                     f"a reward reads {name}, which would join the prompt. Say whether it "

@@ -29,11 +29,9 @@ class CallFailure(BaseException):
     def of(cls, error: BaseException) -> "CallFailure":
         """Return the failure for an error that the function raised."""
         # The text of a `SystemExit` is its status, and a bare "0" would tell the policy nothing.
-        message = (
-            secrets.message_of(error)
-            if isinstance(error, Exception)
-            else f"{type(error).__name__}({secrets.message_of(error)})"
-        )
+        message = secrets.message_of(error)
+        if not isinstance(error, Exception):
+            message = f"{type(error).__name__}({message})"
         return cls(message or type(error).__name__, describe_raised(error, callers=1))
 
 

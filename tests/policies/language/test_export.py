@@ -99,7 +99,7 @@ def test_an_export_stops_at_the_end_of_a_turn(tmp_path, capsys, rank):
     (base / "generation_config.json").write_text(json.dumps(published))
     actor, export = Actor(base, f"lora.r={rank}"), tmp_path / "export"
     actor.policy.export(export)
-    assert ("eos_token_id=[2, 1]" in "".join(capsys.readouterr())) == bool(rank)
+    assert ("base's generation config" in "".join(capsys.readouterr())) == bool(rank)
     ids = torch.tensor([prompts_of(actor)[0].tokens])
     actor.model = AutoModelForCausalLM.from_pretrained(export)
     # transformers takes an adapter's generation config from its base.

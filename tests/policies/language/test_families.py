@@ -62,7 +62,7 @@ def check_log_probs(actor):
             ids = torch.tensor(prompt.tokens + rollout.actions)
             log_probs = actor.model(input_ids=ids[None]).logits[0, :-1].log_softmax(-1)
             expected += log_probs[range(len(ids) - 1), ids[1:]][len(prompt.tokens) - 1 :].tolist()
-            sampled += rollout.log_probs
+            sampled += rollout.policy_log_probs
     output = actor.compute_logprobs(prompts, groups)
     assert sampled == pytest.approx(expected, abs=1e-4)
     assert output.log_probs[output.loss_mask].tolist() == pytest.approx(expected, abs=1e-4)

@@ -40,13 +40,13 @@ def test_all_log_probs_use_the_temperature(make):
     assert not output.kl.any()
 
 
-def test_top_p_steers_sampling_and_is_not_in_the_log_probs(make):
+def test_under_top_p_the_log_probs_are_those_that_tokens_were_drawn_with(make):
     logits = {A: math.log(0.15), B: math.log(0.6), C: math.log(0.25)}
     rollouts = draw(fix_logits(make("sampling.top_p=0.7"), logits), 200)
     assert shares(rollouts) == pytest.approx({B: 0.6 / 0.85, C: 0.25 / 0.85}, abs=0.03)
-    assert rollouts[0].log_probs == pytest.approx(
-        [logits[t] for t in rollouts[0].actions], abs=1e-5
-    )
+    own = [logits[token] for token in rollouts[0].actions]
+    assert rollouts[0].log_probs == pytest.approx([x - math.log(0.85) for x in own], abs=1e-5)
+    assert rollouts[0].policy_log_probs == pytest.approx(own, abs=1e-5)
 
 
 @pytest.mark.parametrize("stride", [1, 3])

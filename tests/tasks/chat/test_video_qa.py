@@ -151,7 +151,7 @@ def test_files_mix_by_share_and_only_training_uses_segments(train, task, folder,
             conversation("a", "b", image="clips.json"),
             "clips.json is damaged, cut off or not an image",
         ),
-        (conversation("a", "b", image="0.png", video="0.mp4"), "images or one video"),
+        (conversation("a", "b", image="0.png", video="0.mp4"), "images or videos"),
         (
             conversation("a", "b", video="0.mp4", meta={"dynamic_sample": True}),
             "dynamic_sample needs frame_cnts",

@@ -144,10 +144,9 @@ class MediaProcessor:
         clips = [x.padded_to(self.family.min_frames) for x in decoded if isinstance(x, Footage)]
         if not clips:
             return dict(process(images=[decoded]))
+        videos = [np.stack(list(map(np.asarray, clip.frames))) for clip in clips]
         inputs = process(
-            videos=[
-                [np.stack(list(map(np.asarray, clip.frames))) for clip in clips]
-            ],  # of one text
+            videos=[videos],  # of one text
             video_metadata=list(map(_video_metadata, clips)),
             do_sample_frames=False,
             input_data_format="channels_last",

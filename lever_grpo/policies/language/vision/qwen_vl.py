@@ -86,9 +86,8 @@ class Qwen25Vl(Qwen2Vl):
         step = processor.video_processor.temporal_patch_size
         times = [torch.tensor(clip.seconds[::step]) - clip.seconds[0] for clip in clips]
         pairs = zip(times, inputs["second_per_grid_ts"], strict=True)
-        if all(
-            (x - interval * torch.arange(len(x))).abs().max() < _UNEVEN for x, interval in pairs
-        ):
+        offsets = ((x - interval * torch.arange(len(x))).abs().max() for x, interval in pairs)
+        if max(offsets) < _UNEVEN:
             return inputs
         if self.is_served:
             _warn_once(
