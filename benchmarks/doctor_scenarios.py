@@ -176,7 +176,7 @@ def prepare(out: Path) -> None:
         taught = [row | {"completion": reply} for row, reply in zip(rows, replies, strict=True)]
         (out / f"{name}.json").write_text(json.dumps(taught[100:]))
         sft = f"model.name={model} data.train={out}/{name}.json grpo.max_steps=0 sft.lr=5e-3"
-        sft += " sft.max_steps=200 sft.prompts_per_step=32 checkpoint.metric=examples"
+        sft += " sft.max_steps=200 sft.prompts_per_step=32 checkpoint.metric=last"
         common = [x for x in common_overrides(out, "right") if not x.startswith("grpo.")]
         train_in_process(out / name, [*common, *sft.split()])
 

@@ -33,6 +33,8 @@ def with_columns(
         names = find_columns(tuple(record.fields), usual)
     else:
         names = [record.column(name, (), "prompt") for name in named]
+    if isinstance(prompt, list) and any(_is_system(turn) for turn in prompt):
+        names = [name for name in names if column_key(name) not in _SYSTEM]
     if not names:
         return Joined(prompt)
     shown = "\n".join(texts_in(prompt))
@@ -41,7 +43,7 @@ def with_columns(
     system, before, after, options = [], "", "", list[str]()
     for name, cell in cells.items():
         if column_key(name) in _SYSTEM:
-            system = [{"role": "system", "content": str(record.fields[name])}]
+            system.append(str(record.fields[name]))
         elif column_key(name) in _OPTIONS and isinstance(cell, dict | list):
             labelled = _labelled(cell)
             after += "".join(f"\n{label}. {text}" for label, text in labelled.items())
@@ -50,7 +52,8 @@ def with_columns(
             written = record.fields[name]
             text = written if isinstance(written, str) else "\n".join(texts_in(cell))
             before += f"{name.strip().replace('_', ' ').capitalize()}: {text.strip()}\n\n"
-    return Joined(_around(prompt, system, before, after), tuple(cells), options)
+    first = [{"role": "system", "content": "\n\n".join(system)}] if system else []
+    return Joined(_around(prompt, first, before, after), tuple(cells), options)
 
 
 def texts_in(cell: Any) -> Iterator[str]:
@@ -76,7 +79,7 @@ def _labelled(options: Any) -> dict[str, str]:
 
 
 def _around(prompt: Any, system: list[Any], before: str, after: str) -> Any:
-    """Put text around a prompt's question, and a system message first unless it has one."""
+    """Put text around a prompt's question, and a system message first."""
     if isinstance(prompt, str):
         text = before + prompt + after
         return [*system, {"role": "user", "content": text}] if system else text
@@ -89,4 +92,8 @@ def _around(prompt: Any, system: list[Any], before: str, after: str) -> Any:
         parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
         parts = [{"type": "text", "text": before}, *parts, {"type": "text", "text": after}]
         turns[index] = turns[index] | {"content": parts}
-    return turns if "system" in roles else [*system, *turns]
+    return [*system, *turns]
+
+
+def _is_system(turn: Any) -> bool:
+    return isinstance(turn, dict) and turn.get("role") == "system"

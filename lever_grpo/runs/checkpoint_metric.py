@@ -9,7 +9,7 @@ from lever_grpo.errors import UserError
 from lever_grpo.tasks.chat.rewards import reward_name
 
 # Each matches the end of a built-in metric's name, after any task's or set's prefix.
-_HIGHER = r"\w*reward|accuracy|probability|\w+@\d+|[gc]IoU\w*|in_confusion|terms/.+"
+_HIGHER = r"\w*reward|accuracy|probability|\w+@\d+|[gc]IoU\w*|in_confusion|examples|terms/.+"
 _LOWER = "truncated|unscored|unparsed|failed_calls|cut_observations|in_object"
 
 

@@ -21,7 +21,7 @@ _BEFORE = {
     "lr": {"on_extension": "stretch"},
     "optimizer": {"steps_unused": False},
     "checkpoint": {"mode": "max", "confidence": 0.0},
-    "sampler": {"correction": "none"},
+    "sampler": {"correction": "none", "max_weight": 2.0},
 }
 # These existed, so every run has stored its own value, and their defaults have changed.
 _CHANGED = (

@@ -1,8 +1,11 @@
 import json
+import shutil
 import time
+from unittest import mock
 
 import psutil
 import pytest
+import wandb
 
 from lever_grpo.stages.module import StageModule
 from tests.support.commands import Run, command
@@ -93,3 +96,32 @@ def test_a_resumed_run_goes_on_in_the_same_wandb_run(train, stored_task):
     assert first.name == second.name  # the run's id
     assert read_run(second)["resumes"]  # or syncing it would replace the first part
     assert [row["trainer/global_step"] for row in rows if "stage" in row] == [1, 2, 3, 4]
+
+
+def test_the_users_own_run_stays_open_and_gets_nothing(train, stored_task, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_TAGS", "mine")
+    with wandb.init(dir=tmp_path, mode="offline") as own:
+        run = train(*stored_task, "logger=wandb", "grpo.epochs=0", f"logger.tags=[{'x' * 65}]")
+        assert wandb.run is own
+        own.log({"mine": 1})
+    wandb.teardown()
+    [row] = read_run(next(tmp_path.glob("wandb/offline-*/*.wandb")))["history"]
+    assert row["mine"] == 1
+    logged = read_run(next(run.path.glob("wandb/offline-*/*.wandb")))
+    assert (logged["summary"]["status"], logged["tags"]) == ("finished", ["mine", "x" * 64])
+
+
+def test_a_wandb_that_does_not_start_ends_no_training(train, stored_task, capsys):
+    with mock.patch.object(wandb, "init", side_effect=wandb.errors.CommError("no route")):
+        assert train(*stored_task, "logger=wandb").summary["status"] == "finished"
+    assert "W&B has failed, and the run goes on" in capsys.readouterr().err
+
+
+def test_steps_that_a_resume_repeats_are_not_sent_twice(train, stored_task):
+    line = ("logger=wandb", "rce.epochs=0", "grpo.max_steps=3", "checkpoint.every_steps=1")
+    run = train(*stored_task, *line)
+    shutil.copy(run.path / "checkpoints" / "grpo-1.pt", run.path / "checkpoints" / "grpo.pt")
+    time.sleep(1)
+    command("train", f"resume={run.path}", "grpo.max_steps=4")
+    rows = [row for x in run.path.glob("wandb/offline-*/*.wandb") for row in read_run(x)["history"]]
+    assert sorted(row["trainer/global_step"] for row in rows if "stage" in row) == [1, 2, 3, 4]

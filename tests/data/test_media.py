@@ -1,10 +1,12 @@
 from dataclasses import replace
+from fractions import Fraction
 from pathlib import Path
 
+import av
 import datasets
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from lever_grpo.config.media import Frames
 from lever_grpo.data import pictures, video_file
@@ -242,3 +244,36 @@ def test_stand_ins_have_the_shape_and_times_of_each_way_to_show_a_clip(tmp_path)
     assert [
         (len(footage.frames), footage.seconds) for footage in clip.placeholder_footage(FRAMES)
     ] == [(len(footage.frames), footage.seconds) for footage in shown]
+
+
+@pytest.mark.parametrize(("top", "mode"), [(4095, np.uint16), (1.0, np.float32)])
+def test_a_scan_keeps_its_contrast(tmp_path, top, mode):
+    Image.fromarray(np.array([[0, top / 2, top]]).astype(mode)).save(tmp_path / "a.tiff")
+    greys = np.asarray(picture_of(tmp_path / "a.tiff").load())[0, :, 0]
+    assert greys.tolist() == pytest.approx([0, 127, 255], abs=1)
+
+
+def test_a_video_is_shown_with_square_pixels_and_mirrored_as_it_says(tmp_path):
+    image = noise(0, (32, 32))
+    with av.open(str(tmp_path / "a.mp4"), "w") as container:
+        stream = container.add_stream("libx264", 10, width=32, height=32, options={"crf": "1"})
+        stream.codec_context.sample_aspect_ratio = Fraction(2)
+        stream.set_display_rotation(0, hflip=True)
+        container.mux([*stream.encode(av.VideoFrame.from_image(image)), *stream.encode()])
+    [frame] = video_file.read_frames(tmp_path / "a.mp4", "key", [0])
+    assert close(frame, ImageOps.mirror(image).resize((64, 32)))
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.avi", "mjpeg"), ("a.mkv", "libx264")])
+def test_a_video_of_variable_rate_keeps_its_times(tmp_path, name, codec):
+    ticks = [0, 1, 2, 30, 31, 70]
+    with av.open(str(tmp_path / name), "w") as container:
+        stream = container.add_stream(codec, 10, width=32, height=16)
+        stream.pix_fmt = "yuvj420p"
+        for tick, image in zip(ticks, numbered(6), strict=True):
+            frame = av.VideoFrame.from_image(image)
+            frame.pts, frame.time_base = tick, Fraction(1, 10)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    seconds = video_file.read_timeline(tmp_path / name, name).seconds
+    assert (10 * seconds).tolist() == pytest.approx(ticks)

@@ -26,7 +26,7 @@ def recipes(text_task, stored_task, chat_task, chat_model, smol_vlm, tmp_path_fa
     small += ["grpo.prompts_per_step=4", "grpo.group_size=4"]
     # A tiny model can be taught a few rows, and is then as uncertain as a real one on many.
     taught = ["data.max_train=4", "lora.r=0", "sft.lr=0.01", "sft.prompts_per_step=2", *small]
-    taught += ["checkpoint.metric=examples", "grpo.lr=1e-5"]
+    taught += ["checkpoint.metric=last", "grpo.lr=1e-5"]
     llm = [f"model.name={chat_model}", *taught]
     vlm = [f"model.name={smol_vlm}", "media.size=32"]
     clip = vision.save_clip(tmp_path_factory.mktemp("clip"))

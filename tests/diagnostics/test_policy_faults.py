@@ -162,7 +162,7 @@ def test_a_reference_taken_before_pretraining(stopped, either, wrap):
         "snapshot_reference",
         lambda take, s, *_: take(s, first.setdefault(s, s.state_dict())),
     )
-    run = stopped("reference_mismatch", *either[1], "checkpoint.metric=examples")  # keeps the last
+    run = stopped("reference_mismatch", *either[1], "checkpoint.metric=last")
     assert "taken before pretraining" in run.findings()["reference_mismatch"]
     assert {step["stage"] for step in run.steps()} == {"pretrain"}
 

@@ -65,7 +65,7 @@ def test_a_warning_of_tied_groups_is_withdrawn_once_they_come_alive(train, paid,
 
 
 def test_a_stopped_run_exports_its_best_weights(stopped, train, paid):
-    last = "checkpoint.metric=examples"  # keeps the latest validated weights
+    last = "checkpoint.metric=last"
     whole = train(*paid("even"), "lora.r=0", "grpo.max_steps=3", last)
     failing = (*paid("even_then_down"), "lora.r=0", "grpo.eval_every=3", "grpo.max_steps=9")
     run = stopped("reward_failures", *failing, last, "doctor.window=16")

@@ -88,7 +88,12 @@ def test_they_agree_with_sliding_windows_and_turns_that_end_on_a_stop_string(tmp
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["qwen_vl", "smol_vlm"])
 def test_they_agree_on_observations_with_images(request, model):
-    settings = (*GAME[2:], "environment.images=true", "sampling.max_new_tokens=400")
+    settings = (
+        *GAME[2:],
+        "environment.images=true",
+        "sampling.max_new_tokens=400",
+        "media.tiles=false",
+    )
     fast, plain = (
         perturbed(Player(request.getfixturevalue(model), *settings, *x, rows=None, factory=Gallery))
         for x in ([], [PLAIN])
@@ -170,7 +175,13 @@ def test_sft_leaves_out_a_reply_without_weight_and_reads_openais_calls(qwen):
     assert '"description": "Sums."' in decode(player.task.train[0].tokens)
 
 
-@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_5_think", "llama3_2", "gptoss"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("qwen2_5", "qwen3", "qwen3_5_think", "llama3_2", "gptoss", "gemma4", "glm4moe"),
+        *("deepseekv3", "nemotron_3_nano", "lfm2_2_5", "olmo3_instruct", "mistral_nemo"),
+    ],
+)
 def test_a_call_that_a_real_template_writes_is_parsed_back(name):
     renderer = make_renderer(real_template(name), {})
     if name == "gptoss":  # whose generation config has this among its end tokens
@@ -183,3 +194,24 @@ def test_a_call_that_a_real_template_writes_is_parsed_back(name):
         {"name": "add", "arguments": {"a": 1, "b": 2}}
     ]
     assert parse(prompt, turns.reply({"role": "assistant", "content": "It is 3."}), tools) is None
+    result = {"role": "tool", "name": "add", "content": "three"}
+    observation = turns.observation([result], (), tools, renderer.end_ids[0])
+    assert "three" in renderer.decode(observation.tokens)
+
+
+def test_an_argument_in_xml_may_hold_the_closing_tag():
+    turns = TurnRenderer(make_renderer(real_template("qwen3_5_think"), {}))
+    arguments = {"text": "End with </tool_call> there."}
+    prompt = turns.renderer.encode_prompt([{"role": "user", "content": "Note."}])
+    message = ToolCallParser(turns).parse(prompt, turns.reply(calling("note", arguments)), ())
+    assert message["tool_calls"][0]["function"]["arguments"] == arguments
+
+
+def test_a_reset_may_return_messages_and_a_reward_finds_the_thought_in_its_field(qwen):
+    class Opening:
+        def reset(self):
+            return [{"role": "assistant", "content": "Of what?"}, {"role": "user", "content": "2"}]
+
+    episode = Player(qwen, tools=[add], factory=Opening).episode("<think>Hm.</think>4")
+    assert [message["content"] for message in episode.prompt[1:]] == ["Of what?", "2"]
+    assert episode.messages == [{"role": "assistant", "content": "4", "reasoning_content": "Hm."}]

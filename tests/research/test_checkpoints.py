@@ -132,6 +132,6 @@ def test_a_branch_that_can_not_go_on_is_refused(parent, tmp_path, override, caus
 def test_a_decayed_run_is_extended_and_says_what_the_rate_does(train, chat_task, capsys):
     run = train(*chat_task, "lr=linear", "grpo.max_steps=4")
     command("train", f"resume={run.path}", "grpo.max_steps=8")
-    assert run.curve("lr") == pytest.approx([x / 800 for x in (8, 6, 4, 2, 4, 3, 2, 1)])
-    said = "was 0.0025 at step 4. It is 0.005 at step 5, and under lr=linear is 0.00125 at step 8"
+    assert run.curve("lr") == pytest.approx([x / 2000 for x in (20, 15, 10, 5, 4, 3, 2, 1)])
+    said = "was 0.0025 at step 4. It is 0.002 at step 5, and under lr=linear is 0.0005 at step 8"
     assert said in capsys.readouterr().err

@@ -50,7 +50,7 @@ def test_each_arm_gets_one_of_four_answers(sweep):
 def test_runs_that_stopped_or_collapsed_are_never_averaged_away(sweep):
     folder, rows = sweep
     page = (folder / "comparison.html").read_text()
-    assert "5 runs stopped, collapsed or gamed the reward." in page
+    assert "5 runs stopped, crashed, collapsed or gamed the reward." in page
     assert "In x_collapsed, seed 1 collapsed." in page
     assert "In y_survivors, seed 1 was stopped for diverged." in page
     assert [rows[arm]["reading"] for arm in ("y_survivors", "z_stopped")] == ["unresolved"] * 2

@@ -59,7 +59,7 @@ def task(files, chat_model):
 
 @pytest.fixture(scope="module", params=[4, 0], ids=["lora", "full"])
 def trained(request, train, task):
-    steps = ("sft.max_steps=5", "grpo.max_steps=2", "checkpoint.metric=examples")  # keeps the last
+    steps = ("sft.max_steps=5", "grpo.max_steps=2", "checkpoint.metric=last")
     return train(*task, *steps, f"lora.r={request.param}")
 
 

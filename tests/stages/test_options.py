@@ -9,7 +9,7 @@ from lever_grpo.config.files import CONF
 pytestmark = pytest.mark.slow
 
 BASE = ("rce.epochs=1", "rce.lr=1e-3", "grpo.epochs=2", "grpo.lr=3e-3", "grpo.ratio=sequence")
-BASE += ("checkpoint.metric=examples",)  # always a tie, so RCE hands on its last weights
+BASE += ("checkpoint.metric=last",)
 
 
 def assert_all_differ(results):

@@ -112,6 +112,7 @@ FAMILIES = {  # the settings that give a tiny model what is particular to its fa
     "Qwen2Moe": _EXPERTS | {"shared_expert_intermediate_size": 16},
     "Qwen3Moe": _EXPERTS | {"mlp_only_layers": [0]},
     "Gemma3Text": _SLIDING | {"query_pre_attn_scalar": 16},
+    "Gemma4Text": _SLIDING | {"global_head_dim": 16, "hidden_size_per_layer_input": 0},
     "Phi3": {"sliding_window": WINDOW},
     "GptOss": _SLIDING | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "GPT2": {},

@@ -25,7 +25,7 @@ def write_arm(
         folder.export.mkdir(parents=True)
         settings = base.sweep.model_copy(update={"arm": arm})
         config = base.model_copy(update={"seed": seed, "sweep": settings})
-        folder.write_record(config, RunSource(None, None, None))
+        folder.write_record(config, RunSource(None, None, None), "planted")
         scores = {"start": START} | ({} if accuracy is None else {"grpo": accuracy})
         for entry, score in scores.items():
             folder.write_predictions(entry, "test", _predictions(score))

@@ -35,6 +35,7 @@ def read_run(path):
         "resumes": run.resume,
         "name": run.display_name,
         "group": run.run_group,
+        "tags": list(run.tags),
         "project": run.project,
         "config": _as_dict(run.config.update),
         "history": [_as_dict(step.item) for step in history],

@@ -125,7 +125,7 @@ def test_two_runs_share_a_server_each_with_its_own_adapter(task, server_url, tmp
 def test_evaluate_and_predict_give_what_the_local_sampler_does(
     train, task, proxy, chat_files, tmp_path, weights
 ):
-    run = train(*task, *proxy.overrides, *WEIGHTS[weights], "checkpoint.metric=examples")
+    run = train(*task, *proxy.overrides, *WEIGHTS[weights], "checkpoint.metric=last")
     rows, outputs = read_lines(chat_files / "rest.jsonl")[:6], {}
     (tmp_path / "in.json").write_text(json.dumps(rows))
     for name, sampler in {"local": [], "vllm": proxy.overrides}.items():

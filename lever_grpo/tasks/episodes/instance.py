@@ -51,7 +51,7 @@ class EnvironmentInstance:
         arguments |= deepcopy({**row.columns, "prompt": row.prompt})
         arguments |= media_columns(row.media) if row.media else {}
         reset = partial(self.instance.reset, **accepted_arguments(signature, arguments))
-        return list(self._call(reset, as_messages))
+        return list(self._call(reset, partial(as_messages, is_prompt=True)))
 
     def call_tool(self, name: str, arguments: Mapping[str, Any]) -> tuple[Message, ToolCall]:
         """Make one of the policy's calls, and return the message that answers it."""

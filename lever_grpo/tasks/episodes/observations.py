@@ -40,14 +40,17 @@ def as_content(returned: Any) -> Content:
     return returned if is_parts else str(returned)
 
 
-def as_messages(returned: Any) -> list[Message]:
-    """Return what a hook gave as messages. A bare content is the user's, and None is none."""
+def as_messages(returned: Any, is_prompt: bool = False) -> list[Message]:
+    """Return what a hook gave as messages. A bare content is the user's, and None is none.
+
+    Only a prompt may have earlier replies in it.
+    """
     if returned is None or (isinstance(returned, list) and not returned):
         return []
     listed = returned if isinstance(returned, list) else [returned]
     if not all(isinstance(x, Mapping) and "role" in x for x in listed):
         return [{"role": "user", "content": as_content(returned)}]
-    if any(message["role"] == "assistant" for message in listed):
+    if any(message["role"] == "assistant" for message in listed[-1 if is_prompt else 0 :]):
         raise ValueError("only the policy writes the assistant's messages")
     return [{**message, "content": as_content(message.get("content", ""))} for message in listed]
 
@@ -60,7 +63,7 @@ def bounded(message: Message, turns: TurnRenderer, max_tokens: int) -> Observati
     if (room := max_tokens - turns.media_tokens(media)) < 0:
         raise ValueError(
             f"its images take {max_tokens - room} tokens, and "
-            f"environment.max_observation_tokens is {max_tokens}"
+            f"environment.max_observation_tokens is {max_tokens}. A lower media.size takes fewer"
         )
     kept, is_cut = list[dict[str, str]](), False
     for part in parts:

@@ -31,7 +31,9 @@ def menu_accuracy(completions: Sequence[Any], answer: Sequence[str]) -> list[flo
     """
 
     def score(text: str, truth: str) -> float:
-        match, true_ids = block("answer", text), menu_ids(truth)
+        match, in_tags = block("answer", text), block("answer", truth)
+        truth = in_tags[1] if in_tags else truth
+        true_ids = menu_ids(truth)
         if match is None:
             return 0.0
         if not true_ids:

@@ -7,6 +7,7 @@ import torch
 import transformers
 from torch.fx.experimental.proxy_tensor import make_fx
 
+import lever_grpo
 from lever_grpo.core.rollouts import Rollout
 from lever_grpo.memory.tracker import LiveBytes
 from lever_grpo.policies.language import cuda_graph, packed_backend, packing, token_sampler, tuning
@@ -15,6 +16,7 @@ from lever_grpo.policies.language.kv_cache import KVCache
 from lever_grpo.policies.language.packed_backend import PackedBackend
 from lever_grpo.policies.language.policy import Prompt
 from tests.support import models
+from tests.support.commands import read_lines
 from tests.support.language import Actor, fix_logits, gradient, perturbed, prompts_of
 
 WINDOWS = {"Llama": {}, "Mistral": {"sliding_window": 11}}
@@ -240,3 +242,6 @@ def test_a_longrope_model_trains_across_its_original_context(train, chat_task, t
     )
     run = train(*chat_task, f"model.name={tmp_path}", *lengths, f"execution.attention={attention}")
     assert max(run.curve("logprob_gap")) < 1e-4
+    rows = read_lines(run.path / "predictions" / "grpo.test.jsonl")
+    chats = [[{"role": "user", "content": row["details"]["input"]}] for row in rows]
+    assert lever_grpo.load(run.path).generate(chats) == [row["details"]["output"] for row in rows]

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from safetensors.torch import load_file, save_file
 
 import lever_grpo
 from lever_grpo.errors import UserError
@@ -21,7 +22,7 @@ from tests.support.commands import Run, command, read_lines, refusal
 from tests.support.language import Actor, gradient, perturbed, prompts_of
 
 NF4 = "model.quantization=nf4"
-RUN = (NF4, "sft.max_steps=2", "checkpoint.metric=examples")  # which keeps the last weights
+RUN = (NF4, "sft.max_steps=2", "checkpoint.metric=last")
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_GPU)]
 
@@ -194,6 +195,34 @@ def test_the_export_is_a_plain_adapter_for_the_unquantised_base(trained, chat_mo
     assert all(weight.any() for weight in adapter.values())
     expected = Actor(chat_model, NF4, start=trained.path).strategy.state_dict()
     torch.testing.assert_close(adapter, expected, atol=0, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_merge_takes_the_base_as_the_run_held_it(trained, tmp_path):
+    command("export", f"run={trained.path}", "merge=true", f"output={tmp_path}")
+    merged, ids = transformers.AutoModelForCausalLM.from_pretrained(tmp_path), torch.arange(9)[None]
+    expected = lever_grpo.load(trained.path).model(ids).logits
+    torch.testing.assert_close(merged(ids).logits, expected, atol=1e-3, rtol=0)
+
+
+def test_a_checkpoint_in_mxfp4_is_dequantised_and_has_a_gradient(tmp_path):
+    models.save_chat(tmp_path, "GptOss", **models.FAMILIES["GptOss"] | {"intermediate_size": 32})
+    weights = load_file(tmp_path / "model.safetensors")
+    for name in [name for name in weights if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, outputs = weights.pop(name).shape
+        shape = experts, outputs, inputs // 32
+        weights[f"{name}_blocks"] = torch.full((*shape, 16), 0x22, dtype=torch.uint8)  # two ones
+        weights[f"{name}_scales"] = torch.full(shape, 127 - 4, dtype=torch.uint8)
+    save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "mxfp4"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    actor = Actor(tmp_path)
+    experts = next(x for name, x in actor.model.named_parameters() if name.endswith("down_proj"))
+    assert experts.unique().tolist() == [2**-4]
+    prompts = prompts_of(actor)
+    output = actor.compute_logprobs(prompts, actor.sample(prompts, 1, range(4)))
+    assert gradient(actor, output).norm() > 0
 
 
 @pytest.mark.slow

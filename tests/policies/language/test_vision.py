@@ -41,6 +41,7 @@ def media(tmp_path_factory):
     files["clip"] = write_video(folder / "clip.mp4", frames[:5], seconds=[0, 1, 2, 3, 4])
     files["slow"] = write_video(folder / "slow.mp4", frames[:5], seconds=[0, 2, 4, 6, 8])
     files["other"] = write_video(folder / "other.mp4", frames[4:], seconds=[0, 1, 2, 3, 4])
+    files["uneven"] = write_video(folder / "uneven.mp4", frames[:5], seconds=[0, 1, 7, 8, 9])
     files["long"] = write_video(folder / "long.mp4", frames[:5], seconds=[0, 40, 80, 120, 160])
     files["large"] = write_image(folder / "large.png", size=(640, 320))
     return files
@@ -67,6 +68,7 @@ def mixed(actor, media):
         prompt_of(actor, "get <image> or <image>?", images=[media["wide"], media["a"]]),
         prompt_of(actor, video=media["clip"]),
         prompt_of(actor, image=media["b"]),
+        prompt_of(actor, "<video> or <video>?", videos=[media["uneven"], media["other"]]),
     ]
 
 
