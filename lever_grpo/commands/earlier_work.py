@@ -36,5 +36,6 @@ def _first_change(record: Mapping[str, Any], config: Config) -> str | None:
     new = content_settings(values, inputs)
     for key, name in result_settings(stored).items():
         if old[key] != new.get(key):
-            return f"the content of {key}={name}" if name == names.get(key) else key
+            listed = f"[{','.join(map(str, name))}]" if isinstance(name, list) else name
+            return f"the content of {key}={listed}" if name == names.get(key) else key
     return None

@@ -1,5 +1,6 @@
 """The user's Lightning callbacks, loggers and profiler, and how a stage is shown to them."""
 
+import copy
 import io
 import pickle
 import pkgutil
@@ -40,6 +41,8 @@ class AddOns:
                 "A run writes its own checkpoints, so it takes no ModelCheckpoint. Set "
                 "checkpoint.every_steps, checkpoint.keep and checkpoint.metric."
             )
+        monitors = (callback for callback in self.callbacks if hasattr(callback, "monitor"))
+        self._first_states = [(each, copy.deepcopy(each.state_dict())) for each in monitors]
         built = [_build(f"loggers.{name}", target) for name, target in config.loggers.items()]
         self.loggers: list[Logger] = [_of_class(Logger, each) for each in built]  # type: ignore[type-abstract]
         if config.logger.kind == "tensorboard":
@@ -49,6 +52,11 @@ class AddOns:
             )
         elif config.logger.kind == "csv":  # each resume gets a version, which Lightning would erase
             self.loggers.append(CSVLogger(folder, "csv"))
+
+    def begin_stage(self) -> None:
+        """Make the callbacks that monitor a metric forget the stage before."""
+        for callback, state in self._first_states:
+            callback.load_state_dict(copy.deepcopy(state))
 
     def trainer_options(self, stage: str, loggers: Sequence[Logger]) -> dict[str, Any]:
         """Return the arguments that give a stage's trainer the loggers and the profiler."""

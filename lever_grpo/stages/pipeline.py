@@ -120,6 +120,7 @@ class Pipeline:
             module.prepare(module.branching(self._parent_checkpoint()))
         else:
             module.prepare(saved)
+        self.add_ons.begin_stage()
         if saved is not None:
             self.add_ons.load_state_dict(saved.get("callbacks", {}))
             validation.load_state_dict(saved["best"])

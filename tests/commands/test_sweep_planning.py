@@ -119,6 +119,6 @@ def test_only_a_change_to_the_reward_itself_orphans_its_jobs(chat_task, tmp_path
     sweep(tmp_path / "s", *line, "seed=0,1")
     assert [config.seed for config in trained] == [0, 1]
     file.write_text(source.replace("3", "4"))
-    with pytest.raises(SystemExit, match=r"before .*rewards.py:length changed"):
+    with pytest.raises(SystemExit, match=r"before the content of .*rewards.py:length"):
         sweep(tmp_path / "s", *line, "seed=2,1,0")
     assert len(trained) == 2

@@ -99,7 +99,7 @@ def test_identical_prompts_with_other_truths_stop_the_run_until_a_setting_decide
 
 
 def test_a_medium_that_is_not_shown_stops_the_run(load):
-    with pytest.raises(UserError, match="row 1.*the column photo holds a medium"):
+    with pytest.raises(UserError, match=r"row 1.*the column photo holds a medium"):
         load([{"prompt": "What is it?", "photo": "cat.jpg", "answer": "a cat"}])
 
 
@@ -108,7 +108,7 @@ def test_a_message_that_the_template_drops_stops_the_run(load, tmp_path):
     template = tmp_path / "two_roles.jinja"
     template.write_text(models.CHAT_TEMPLATE.replace("{% for m in messages %}", known))
     rows = [{"prompt": [{"role": "developer", "content": "Be brief."}, user("Q")], "answer": "a"}]
-    with pytest.raises(UserError, match="row 1.*leaves out its message of the role"):
+    with pytest.raises(UserError, match=r"row 1.*leaves out its message of the role"):
         load(rows, str(template))
 
 

@@ -49,7 +49,7 @@ def test_each_metric_is_better_in_its_own_direction(metric, more, score):
 
 
 def test_a_metric_of_unknown_direction_is_refused():
-    with pytest.raises(UserError, match="checkpoint.mode=max or min"):
+    with pytest.raises(UserError, match=r"checkpoint.mode=max or min"):
         checkpoint_score(composed("checkpoint.metric=echoed"), {"echoed": 1})
 
 
@@ -96,9 +96,9 @@ def test_an_extension_under_way_is_not_called_finished(train, chat_task, monkeyp
 @pytest.mark.slow
 def test_a_branch_that_ends_before_its_copy_of_the_parent_can_be_resumed(run, tmp_path):
     line = (f"branch_from={run.path}", "step=2", f"hydra.run.dir={tmp_path}")
-    with mock.patch.object(checkpoints, "copy", side_effect=KeyboardInterrupt):
-        with pytest.raises(SystemExit):
-            command("train", *line)
+    interrupted = mock.patch.object(checkpoints, "copy", side_effect=KeyboardInterrupt)
+    with interrupted, pytest.raises(SystemExit):
+        command("train", *line)
     command("train", f"resume={tmp_path}")
     assert Run(tmp_path).last_weights().equal(run.last_weights())
 

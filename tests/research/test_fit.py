@@ -64,7 +64,9 @@ def test_it_exports_what_the_command_does(fit, train, chat_task, rows, convert):
     run = fit("checkpoint.metric=last", train_dataset=convert(rows))
     by_command = train(*chat_task, "checkpoint.metric=last")
     assert adapter(run.folder) == adapter(by_command.path)
-    assert run.summary == by_command.summary
+    # An object is known by its bytecode and a file's function by its text.
+    assert run.summary | {"identity": None} == by_command.summary | {"identity": None}
+    assert run.summary["identity"]["test"] == by_command.summary["identity"]["test"]
     assert len(run.load().generate(["hello"])) == 1
 
 

@@ -76,7 +76,7 @@ def test_an_advantage_for_each_token(train, chat_task, example):
 
 def test_a_task_brings_its_rows_rewards_and_metrics(train, chat_model, example, tmp_path, capsys):
     small = (f"model.name={chat_model}", "grpo.max_steps=2", "sampling.max_new_tokens=6")
-    run = train(*example("spelling"), *small, "checkpoint.metric=echoed")
+    run = train(*example("spelling"), *small, "checkpoint.metric=echoed", "checkpoint.mode=min")
     assert {"echoed", "terms/backwards"} <= set(run.summary["eval"]["grpo"])
     assert "backwards." in read_lines(run.path / "completions.jsonl")[0]["prompt"]
     assert "echoed" in capsys.readouterr().out

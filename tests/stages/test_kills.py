@@ -122,5 +122,5 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(train, stored_task):
 def test_a_run_that_is_still_going_is_not_resumed(finished):
     before = finished.files()
     with RunFolder(finished.path).locked():
-        assert "still training" in refusal("train", f"resume={finished.path}")
+        assert "still working" in refusal("train", f"resume={finished.path}")
     assert finished.files() == before

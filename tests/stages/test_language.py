@@ -175,7 +175,8 @@ def test_splitting_a_step_or_taking_the_plain_path_keeps_the_gradient(train, tas
 
 
 def test_three_steps_a_resume_and_three_more_equal_six(train, task):
-    whole, half = (train(*task, "sft.max_steps=2", f"grpo.max_steps={n}") for n in (6, 3))
+    line = (*task, "sft.max_steps=2", "grpo.eval_every=3")
+    whole, half = (train(*line, f"grpo.max_steps={steps}") for steps in (6, 3))
     command("train", f"resume={half.path}", "grpo.max_steps=6")
     assert half.untimed_steps() == whole.untimed_steps()
     assert half.last_weights().equal(whole.last_weights())

@@ -36,8 +36,8 @@ def assert_same(resumed, whole):
     ],
 )
 def test_three_steps_a_resume_and_three_more_equal_six(train, text_task, settings):
-    whole = train(*text_task, *BASE, *settings.split(), "grpo.max_steps=6")
-    half = train(*text_task, *BASE, *settings.split(), "grpo.max_steps=3")
+    line = (*text_task, *BASE, *settings.split(), "grpo.eval_every=3")
+    whole, half = (train(*line, f"grpo.max_steps={steps}") for steps in (6, 3))
     assert len(half.steps("grpo")) == 3
     command("train", f"resume={half.path}", "grpo.max_steps=6")
     assert len(half.steps("grpo")) == 6

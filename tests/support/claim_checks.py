@@ -31,7 +31,7 @@ _FOLDERS = (
     "sweeps",
     "tests",
 )
-_COMMAND_KEYS = ("run", "input", "output", "merge")
+_COMMAND_KEYS = ("run", "input", "output", "merge", "dtype")
 # Under these the user chooses the keys, or Hydra does.
 _OPEN_KEYS = ("hydra.*", "tasks.*.share", "tasks.*.weight", "chat.arguments.*")
 _OPEN_KEYS += ("callbacks.*", "loggers.*")

@@ -199,7 +199,8 @@ def test_a_score_is_found_after_prose_and_in_a_fence():
 def test_a_run_trains_on_the_judge_writes_no_key_and_resumes_at_another_address(
     train, settings, server, chat_model, tmp_path, monkeypatch
 ):
-    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
+    monkeypatch.setenv("JUDGE", "sk-secret")
+    settings = (*settings, "judge.api_key_env=JUDGE")
     sizes = ("data.max_val=2", "data.max_test=2", "grpo.max_steps=1", "sampling.max_new_tokens=4")
     run = train(
         *settings, *sizes, f"model.name={chat_model}", f"cache_dir={tmp_path}", "logger=wandb"
