@@ -20,7 +20,7 @@ test-quick: .venv/.installed-dev
 
 # make test-vllm VLLM_PYTHON=path/to/the/python/that/has/vllm
 test-vllm: .venv/.installed-dev
-	VLLM_PYTHON=$(or $(VLLM_PYTHON),$(abspath $(BIN)/python)) $(BIN)/pytest tests/vllm
+	VLLM_PYTHON=$(or $(VLLM_PYTHON),$(abspath $(BIN)/python)) $(BIN)/pytest tests/engine/vllm
 
 gpu-check: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.gpu_check

@@ -15,7 +15,7 @@ from arguments import parser_with_out
 from timed import train_in_process
 
 from lever_grpo.diagnostics.doctor import Doctor
-from lever_grpo.stages.pipeline import Pipeline
+from lever_grpo.training.pipeline import Pipeline
 
 CHECKS = (
     "preflight",

@@ -16,8 +16,8 @@ from unittest import mock
 import torch
 
 from benchmarks.timed import train_in_process
+from lever_grpo.engine.local import LocalSampler
 from lever_grpo.policies.language.policy import LanguagePolicy
-from lever_grpo.samplers.local import LocalSampler
 from lever_grpo.strategies.base import TrainStrategy
 from tests.support.models import END_OF_TURN, save_chat
 from tests.support.planted import CUES, THINGS

@@ -51,7 +51,7 @@ def random_weights(device: torch.device) -> Iterator[None]:
 
 def measure_row(row: Any, device: torch.device, tiny: bool) -> dict[str, float]:
     """Return the peak bytes of each phase of a row of `memory_table.ROWS`."""
-    from lever_grpo.memory.worst_case import run_worst_case
+    from lever_grpo.training.memory.worst_case import run_worst_case
 
     with tempfile.TemporaryDirectory() as folder:
         random_models.save(row.model, Path(folder), weights=False, tiny=tiny)

@@ -16,9 +16,9 @@ from runs import format_interval
 from lever_grpo.config.files import default_cache_dir
 from lever_grpo.config.media import Segmenter
 from lever_grpo.config.schema import Data
-from lever_grpo.data.conversations import ChatRow
+from lever_grpo.data.chat.conversations import ChatRow
 from lever_grpo.data.records import BadRows, Record
-from lever_grpo.data.tables import read_table
+from lever_grpo.data.tables.sources import read_table
 from lever_grpo.tasks.drawing import cached_sample_data
 from lever_grpo.tasks.negative_points import masks, rows, sample_data
 from lever_grpo.tasks.negative_points.answers import Notation

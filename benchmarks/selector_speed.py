@@ -17,10 +17,10 @@ from timed import measure_once, train_in_process
 from lever_grpo.config.schema import LocalModel
 from lever_grpo.config.selector import Prompting
 from lever_grpo.models import pretrained
-from lever_grpo.tasks.selection.prompts import PromptFormatter
-from lever_grpo.tasks.selection.readers.decoding import PlainDecoder
-from lever_grpo.tasks.selection.readers.local import LocalReader, ReaderTokenizer
-from lever_grpo.tasks.selection.sample_data import sample_rows
+from lever_grpo.selector.data.sample_data import sample_rows
+from lever_grpo.selector.prompts import PromptFormatter
+from lever_grpo.selector.readers.decoding import PlainDecoder
+from lever_grpo.selector.readers.local import LocalReader, ReaderTokenizer
 
 READER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS, BATCH, NEW_TOKENS = 256, 32, 3

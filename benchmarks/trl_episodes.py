@@ -23,7 +23,7 @@ from timed import Recorder, Timing, describe_machine, measure_once, train_steps_
 from trl_speed import format_timing
 from trl_steps import common_settings, synchronised_time
 
-from lever_grpo.policies.language.turns import calling
+from lever_grpo.rendering.turns import calling
 
 PROMPTS, GROUP_SIZE, MAX_NEW_TOKENS, TEMPERATURE, TURNS = 2, 8, 192, 0.5, 3
 HERE = Path(__file__).resolve()

@@ -20,8 +20,8 @@ from typing import Any
 from jinja2 import TemplateError
 
 from lever_grpo.config.language import Chat
-from lever_grpo.policies.language.renderer import Renderer
-from lever_grpo.tasks.chat.rewards import full_texts, strip_thinking
+from lever_grpo.episodes.rewards.combined import full_texts, strip_thinking
+from lever_grpo.rendering.renderer import Renderer
 from tests.support.models import byte_tokenizer
 
 Messages = list[dict[str, Any]]

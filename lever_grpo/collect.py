@@ -28,9 +28,9 @@ def run(job: Job) -> None:
     check_output(output, (".json",), config.overwrite)
     check_output(embeddings, (".safetensors",), config.overwrite)
 
-    from lever_grpo.data.tensors import write_matrix
-    from lever_grpo.recipes.selector import reader_task
     from lever_grpo.runtime import ranks  # torch loads only after the settings are checked
+    from lever_grpo.selector.data.tensors import write_matrix
+    from lever_grpo.selector.recipe import reader_task
     from lever_grpo.strategies.launch import launch
 
     device = launch(config.trainer)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from lever_grpo.core.rollouts import Rollout
-from lever_grpo.policies.language import cuda_graph
+from lever_grpo.policies.language.decoding import cuda_graph
 from lever_grpo.policies.language.packed_backend import PackedBackend
 from lever_grpo.policies.language.policy import Prompt
 from tests.support import models, vision

@@ -10,29 +10,16 @@ import lever_grpo
 from lever_grpo.__main__ import COMMANDS
 
 ROOT = Path(lever_grpo.__file__).parent
-LAYERS = ["errors", "algorithm", "core", "runtime", "config", "data", "models", "policies"]
-LAYERS += [
-    "samplers",
-    "tasks",
-    "strategies",
-    "runs",
-    "diagnostics",
-    "stages",
-    "memory",
-    "recipes",
-    "commands",
-    "rewards",
-    *COMMANDS,
-    "__main__",
-    "__init__",
-]
+LAYERS = """errors algorithm core runtime config data models rendering workers policies engine
+    episodes tasks strategies runs diagnostics training selector recipes sweeps commands rewards"""
+LAYERS = [*LAYERS.split(), *COMMANDS, "__main__", "__init__"]
 HOMES = {
     "hydra": ("commands", "config.files"),
     "omegaconf": ("commands", "config"),
-    "pytorch_lightning": ("stages", "strategies", "runs.tracking", "runs.metrics_logger"),
+    "pytorch_lightning": ("training", "strategies", "runs.tracking", "runs.metrics_logger"),
     "lightning_fabric": ("strategies",),
     "wandb": ("runs.tracking",),
-    "peft": ("policies.language",),
+    "peft": ("models", "policies.language", "engine.vllm.serving"),
 }
 
 

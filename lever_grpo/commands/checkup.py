@@ -14,8 +14,8 @@ from lever_grpo.errors import Stopped
 from lever_grpo.runs.folder import RunFolder
 from lever_grpo.runs.results import Results
 from lever_grpo.runtime import console, ranks, usage
-from lever_grpo.stages.dry_run import DryRun
 from lever_grpo.strategies.launch import launch
+from lever_grpo.training.dry_run import DryRun
 
 
 def check_up(config: Config, folder: RunFolder) -> None:

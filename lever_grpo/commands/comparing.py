@@ -7,13 +7,13 @@ from typing import Any
 from lever_grpo.config.schema import Wandb
 from lever_grpo.core.seeds import digest
 from lever_grpo.errors import UserError
-from lever_grpo.runs.comparison import output, records, statements
-from lever_grpo.runs.comparison.arms import find_runs, finished_runs
-from lever_grpo.runs.comparison.curves import TRAINING_CURVES, VALIDATION, band
-from lever_grpo.runs.comparison.table import Comparison
 from lever_grpo.runs.folder import SweepJob
-from lever_grpo.runs.sweep_record import SweepRecord
 from lever_grpo.runtime import console
+from lever_grpo.sweeps.comparison import output, records, statements
+from lever_grpo.sweeps.comparison.arms import find_runs, finished_runs
+from lever_grpo.sweeps.comparison.curves import TRAINING_CURVES, VALIDATION, band
+from lever_grpo.sweeps.comparison.table import Comparison
+from lever_grpo.sweeps.record import SweepRecord
 
 
 def compare(

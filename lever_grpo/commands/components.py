@@ -9,12 +9,12 @@ from lever_grpo.diagnostics.doctor import Doctor
 from lever_grpo.recipes import recipe_for
 from lever_grpo.runs.context import RunContext
 from lever_grpo.runtime import ranks
-from lever_grpo.stages.advantages import StepAdvantages
-from lever_grpo.stages.grpo import GRPOModule
-from lever_grpo.stages.losses import loss_function
-from lever_grpo.stages.module import StageModule
-from lever_grpo.stages.plan import check_tasks
 from lever_grpo.strategies import make_strategy
+from lever_grpo.training.advantages import StepAdvantages
+from lever_grpo.training.grpo import GRPOModule
+from lever_grpo.training.losses import loss_function
+from lever_grpo.training.module import StageModule
+from lever_grpo.training.plan import check_tasks
 
 Components = tuple[RunContext, list[StageModule], Doctor]  # the stages are in their order
 
@@ -28,8 +28,8 @@ def build_components(config: Config, device: torch.device) -> Components:
     strategy = make_strategy(policy, config, device)
     with torch.no_grad():
         ranks.on_all(lambda: strategy.run(partial(recipe.calibrate, policy, task)))
-    environment = ranks.on_all(lambda: recipe.make_environment(config, policy, task))
-    context = RunContext(config, task, environment, strategy)
+    runner = ranks.on_all(lambda: recipe.make_runner(config, policy, task))
+    context = RunContext(config, task, runner, strategy)
     supervised = None if config.branch_from else recipe.supervised_stage(config, context)
     stages = [] if supervised is None else [supervised]
     if not config.grpo.skipped:

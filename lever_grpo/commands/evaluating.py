@@ -53,11 +53,11 @@ def _score(
     config: Config, export: Export | None, folder: RunFolder, about: Mapping[str, object]
 ) -> None:
     """Score the policy and the baselines on the test data, and write out the results."""
+    from lever_grpo.engine.finished import serving
     from lever_grpo.recipes import recipe_for
     from lever_grpo.runs.context import RunContext
     from lever_grpo.runs.results import Results
     from lever_grpo.runtime import ranks  # torch loads once the settings hold
-    from lever_grpo.samplers.finished import serving
     from lever_grpo.strategies.base import TrainStrategy
     from lever_grpo.strategies.launch import launch
 
@@ -65,8 +65,8 @@ def _score(
     ranks.on_rank_zero(lambda: folder.check_free(config.overwrite))
     recipe = recipe_for(config)
     policy, task = ranks.on_all(lambda: recipe.reopen(config, export, device))
-    environment = recipe.make_environment(config, policy, task)
-    context = RunContext(config, task, environment, TrainStrategy(policy, config))
+    runner = recipe.make_runner(config, policy, task)
+    context = RunContext(config, task, runner, TrainStrategy(policy, config))
     ranks.on_all(lambda: task.identity)  # before a reward's own variables can change
     results = Results(
         task, titles={"grpo": f"step {export.step}"} if export and export.step else {}

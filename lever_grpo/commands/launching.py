@@ -5,9 +5,9 @@ from contextlib import nullcontext, suppress
 from lever_grpo.commands.job import Job
 from lever_grpo.commands.resume import training_config
 from lever_grpo.config.schema import Config
-from lever_grpo.data.collector import collector_paused
 from lever_grpo.runs.folder import RunFolder
 from lever_grpo.runtime.cluster import is_first_rank
+from lever_grpo.runtime.garbage_collection import without_garbage_collection
 
 
 def train(job: Job) -> RunFolder:
@@ -27,7 +27,7 @@ def train(job: Job) -> RunFolder:
 
 def _launch_and_train(config: Config, local_folder: RunFolder, job: Job) -> RunFolder:
     """Start the ranks, and train in the folder of rank 0."""
-    with collector_paused():  # torch loads only after the settings are checked
+    with without_garbage_collection():  # torch loads only after the settings are checked
         from lever_grpo.commands.sweep_job import run_job
         from lever_grpo.commands.training import Training
         from lever_grpo.runtime import ranks

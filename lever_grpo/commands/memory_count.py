@@ -6,14 +6,14 @@ import torch
 
 from lever_grpo.config.language import LanguageConfig
 from lever_grpo.errors import UserError
-from lever_grpo.memory.weightless import weightless_model
-from lever_grpo.memory.worst_case import run_worst_case
-from lever_grpo.policies.language import tuning
+from lever_grpo.models import tuning
 from lever_grpo.policies.language.policy import LanguagePolicy
 from lever_grpo.recipes.language import load_task
 from lever_grpo.recipes.model_source import ModelSource
 from lever_grpo.runtime import console
 from lever_grpo.strategies.base import TrainStrategy
+from lever_grpo.training.memory.weightless import weightless_model
+from lever_grpo.training.memory.worst_case import run_worst_case
 
 
 class MemoryCount(NamedTuple):

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from lever_grpo.commands.sweep_plan import PlannedJob
-from lever_grpo.config.equivalence import effective_settings, inert_settings
 from lever_grpo.config.keys import is_within
 from lever_grpo.errors import UserError
-from lever_grpo.runs.comparison.arms import Settings, arm_names, arm_settings, differing_keys
 from lever_grpo.runs.settings_file import config_to_dict
 from lever_grpo.runtime import console
+from lever_grpo.sweeps.comparison.arms import Settings, arm_names, arm_settings, differing_keys
+from lever_grpo.sweeps.equivalence import effective_settings, inert_settings
 
 _ROW_KEYS = tuple(f"data.{key}" for key in ("seed", "max_test", "max_split_test", "sample"))
 

@@ -14,14 +14,14 @@ from lever_grpo.commands.sweep_plan import PlannedJob, SweepPlanner
 from lever_grpo.config.schema import Sweep
 from lever_grpo.data.files import write_text
 from lever_grpo.errors import UserError
-from lever_grpo.runs.comparison.arms import Run, arm_names, arm_settings
-from lever_grpo.runs.comparison.design import looks
-from lever_grpo.runs.comparison.table import Comparison
 from lever_grpo.runs.folder import RunFolder
 from lever_grpo.runs.settings_file import config_to_dict
 from lever_grpo.runs.sharing import result_settings
-from lever_grpo.runs.sweep_record import SweepRecord
 from lever_grpo.runtime import console, secrets
+from lever_grpo.sweeps.comparison.arms import Run, arm_names, arm_settings
+from lever_grpo.sweeps.comparison.design import looks
+from lever_grpo.sweeps.comparison.table import Comparison
+from lever_grpo.sweeps.record import SweepRecord
 
 
 def run_sweep(

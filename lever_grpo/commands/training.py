@@ -22,9 +22,9 @@ from lever_grpo.runs.report.page import write_report
 from lever_grpo.runs.results import Results
 from lever_grpo.runs.sharing import reuse_pretraining
 from lever_grpo.runtime import console, ranks, secrets
-from lever_grpo.stages.add_ons import AddOns
-from lever_grpo.stages.pipeline import Pipeline
 from lever_grpo.tasks.protocol import Task
+from lever_grpo.training.add_ons import AddOns
+from lever_grpo.training.pipeline import Pipeline
 
 
 class Training:

@@ -1,6 +1,6 @@
 """The plain data that passes between samplers, tasks and training: rollouts and their rewards."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress, takewhile
 from typing import Any, TypeVar
@@ -73,6 +73,9 @@ class Rollout:
     def at_chosen(self, values: Iterable[Value] | None) -> list[Value]:
         """Filter values that are given for each action down to the actions the policy chose."""
         return list(compress(values or (), self.loss_mask))
+
+
+GroupedRollouts = Sequence[Sequence[Rollout]]  # for each example, its rollouts
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lever_grpo.data.json_files import parse_json
-from lever_grpo.data.text_files import read_utf8
+from lever_grpo.data.tables.json_files import parse_json
+from lever_grpo.data.tables.text_files import read_utf8
 from lever_grpo.errors import UserError
 
 _NO_ROOM = [*map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))]

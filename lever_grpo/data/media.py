@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from lever_grpo.config.schema import Data
-from lever_grpo.data.cells import parse_cell
 from lever_grpo.data.clips import VideoClip, clip_of
 from lever_grpo.data.limits import MAX_IMAGES
 from lever_grpo.data.omissions import report_omission, warn_once
 from lever_grpo.data.pictures import Picture, picture_of
 from lever_grpo.data.records import Record, column_key, find_columns
+from lever_grpo.data.tables.cells import parse_cell
 
 Medium = Picture | VideoClip
 COLUMNS = ("image", "images", "video", "videos")

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
-from lever_grpo.data.cells import parse_cell
 from lever_grpo.data.records import Record, column_key, find_columns
+from lever_grpo.data.tables.cells import parse_cell
 
 # SQuAD's and Dolly's, BoolQ's and DROP's, and RACE's; MMLU's and ARC's; OpenOrca's and ms-swift's.
 PASSAGES = ("context", "passage", "article")

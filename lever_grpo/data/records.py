@@ -6,7 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lever_grpo.data.formats import unzipped
+from lever_grpo.data.tables.formats import unzipped
 from lever_grpo.errors import UserError
 from lever_grpo.runtime import console
 

@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 
 from lever_grpo.config.schema import Data
-from lever_grpo.data.cells import parse_cell
 from lever_grpo.data.omissions import report_omission
 from lever_grpo.data.prompt_columns import texts_in
 from lever_grpo.data.records import column_key, format_names
 from lever_grpo.data.rows import Row
+from lever_grpo.data.tables.cells import parse_cell
 from lever_grpo.runtime import console
 
 _MEDIUM = re.compile(r".*\.(jpe?g|png|webp|bmp|tiff?|gif|mp4|mov|mkv|avi|webm|wav|mp3|flac)", re.I)

@@ -28,10 +28,10 @@ from lever_grpo.diagnostics.evidence import Probe, Validation, Window
 from lever_grpo.diagnostics.finding import Findings
 from lever_grpo.diagnostics.finding_log import Checks, FindingLog
 from lever_grpo.diagnostics.history import History, Peak, summarise_group
+from lever_grpo.engine.protocol import RemoteSampler
 from lever_grpo.errors import Unscorable
 from lever_grpo.runs.context import RunContext
 from lever_grpo.runtime import console, ranks
-from lever_grpo.samplers.protocol import RemoteSampler
 
 ProbeCheck = Callable[[Probe], Findings]
 WindowCheck = Callable[[Window], Findings]

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from lever_grpo.core.rollouts import Prediction, Rollout
+from lever_grpo.core.rollouts import GroupedRollouts, Prediction, Rollout
 from lever_grpo.diagnostics.history import GroupSummary, History
-from lever_grpo.policies.protocol import GroupedRollouts, PolicyOutput
+from lever_grpo.engine.protocol import RemoteSampler
+from lever_grpo.policies.protocol import PolicyOutput
 from lever_grpo.runs.context import RunContext
 from lever_grpo.runtime import ranks
-from lever_grpo.samplers.protocol import RemoteSampler
 
 _PROBED_ACTIONS = 256  # of each rollout, so that a probe needs less memory than training does
 
@@ -45,11 +45,11 @@ class Probe(RunContext):
     @classmethod
     def sample(cls, context: RunContext, examples: Sequence[Any]) -> "Probe":
         """Make a probe with two fresh rollouts of each example, from fixed seeds."""
-        sample = partial(context.environment.rollouts, examples, 2, range(len(examples)))
+        sample = partial(context.runner.rollouts, examples, 2, range(len(examples)))
         is_remote = isinstance(context.sampler, RemoteSampler)
         groups = ranks.on_rank_zero(sample) if is_remote else sample()
         rollouts = [[rollout.first(_PROBED_ACTIONS) for rollout in group] for group in groups]
-        parts = context.config, context.task, context.environment, context.strategy
+        parts = context.config, context.task, context.runner, context.strategy
         return cls(*parts, examples, rollouts)
 
     @cached_property

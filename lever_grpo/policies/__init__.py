@@ -1,0 +1,1 @@
+"""The networks that are trained, which compute the log-probs of given rollouts."""

@@ -9,14 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from lever_grpo.core.rollouts import Example, Rollout
+from lever_grpo.core.rollouts import Example, GroupedRollouts
 from lever_grpo.policies.memory_plan import MemoryPlan
 
 E = TypeVar("E", bound=Example)
 Result = TypeVar("Result")
 Weights = dict[str, Tensor]
 Stage = Literal["pretrain", "grpo"]
-GroupedRollouts = Sequence[Sequence[Rollout]]  # for each example, its rollouts
 
 
 class PolicyOutput(NamedTuple):

@@ -11,11 +11,13 @@ if TYPE_CHECKING:
     import torch
 
     from lever_grpo.diagnostics.doctor import PolicyChecks
+    from lever_grpo.episodes.runner import Runner
     from lever_grpo.policies.protocol import Policy
     from lever_grpo.runs.context import RunContext
-    from lever_grpo.stages.module import StageModule
-    from lever_grpo.tasks.environment import Environment
     from lever_grpo.tasks.protocol import Task
+    from lever_grpo.training.module import StageModule
+
+_MODULES = {"language": "lever_grpo.recipes.language", "selector": "lever_grpo.selector.recipe"}
 
 
 class Trained(Protocol):
@@ -26,7 +28,7 @@ class Trained(Protocol):
 
 
 class Recipe(Protocol):
-    """What each module of this package provides for its kind of policy."""
+    """What a recipe's module provides for its kind of policy."""
 
     CHECKS: "PolicyChecks"
 
@@ -36,8 +38,8 @@ class Recipe(Protocol):
     def calibrate(self, policy: Any, task: Any) -> None:
         """Fit the policy to its device and its task, once it is where it will train."""
 
-    def make_environment(self, config: Any, policy: Any, task: Any) -> "Environment[Any]":
-        """Build the environment that makes the policy's rollouts, with its sampler."""
+    def make_runner(self, config: Any, policy: Any, task: Any) -> "Runner[Any]":
+        """Build the runner that makes the policy's rollouts, with its sampler."""
 
     def supervised_stage(self, config: Any, context: "RunContext") -> "StageModule | None":
         """Build the RCE or SFT stage, or return None if the config skips it."""
@@ -58,4 +60,4 @@ class Recipe(Protocol):
 
 def recipe_for(config: Config) -> Recipe:
     """Import the recipe that the config's `task` names."""
-    return cast(Recipe, importlib.import_module(f"{__name__}.{config.task}"))
+    return cast(Recipe, importlib.import_module(_MODULES[config.task]))

@@ -9,40 +9,40 @@ from typing import Any
 import torch
 
 from lever_grpo.config.language import LanguageConfig
-from lever_grpo.data.collector import collector_paused
-from lever_grpo.data.conversations import ChatRow
+from lever_grpo.data.chat.conversations import ChatRow
 from lever_grpo.data.splits import Splits, data_changed_error, given_test, make_splits
 from lever_grpo.diagnostics.checks import episodes
 from lever_grpo.diagnostics.checks.boundary import boundary_leak
 from lever_grpo.diagnostics.checks.template import template_mismatch
 from lever_grpo.diagnostics.doctor import PolicyChecks
+from lever_grpo.engine.local import LocalSampler
+from lever_grpo.engine.protocol import Sampler
+from lever_grpo.engine.vllm.sampler import VllmSampler
+from lever_grpo.episodes.multi_turn import MultiTurnRunner
+from lever_grpo.episodes.rewards.combined import Rewards
+from lever_grpo.episodes.rewards.judge import LlmJudge
+from lever_grpo.episodes.rewards.reward_model import RewardModel
+from lever_grpo.episodes.runner import Runner
+from lever_grpo.episodes.toolbox import Toolbox
 from lever_grpo.errors import UserError
+from lever_grpo.models.rope import fix_rotary_factors
 from lever_grpo.policies.language.policy import LanguagePolicy
-from lever_grpo.policies.language.rope import fix_rotary_factors
-from lever_grpo.policies.language.source import has_processor
 from lever_grpo.recipes.model_source import ModelSource
+from lever_grpo.rendering.source import has_processor
 from lever_grpo.runs.context import RunContext
 from lever_grpo.runs.export import Export
 from lever_grpo.runs.folder import start_date
 from lever_grpo.runtime import allocator, console, ranks
-from lever_grpo.samplers.local import LocalSampler
-from lever_grpo.samplers.protocol import Sampler
-from lever_grpo.samplers.vllm.sampler import VllmSampler
-from lever_grpo.stages.module import StageModule
-from lever_grpo.stages.supervised import SupervisedModule
+from lever_grpo.runtime.garbage_collection import without_garbage_collection
 from lever_grpo.tasks import custom
-from lever_grpo.tasks.chat.judge import LlmJudge
-from lever_grpo.tasks.chat.reward_model import RewardModel
-from lever_grpo.tasks.chat.rewards import Rewards
+from lever_grpo.tasks.chat.episode_spec import for_episodes, with_environment_reward
 from lever_grpo.tasks.chat.spec import TaskSpec, spec_for
 from lever_grpo.tasks.chat.task import ChatTask
 from lever_grpo.tasks.chat.trained import TrainedChatModel
 from lever_grpo.tasks.chat.used_columns import check_rows
-from lever_grpo.tasks.environment import Environment
-from lever_grpo.tasks.episodes.environment import EpisodeEnvironment
-from lever_grpo.tasks.episodes.spec import for_episodes, with_environment_reward
-from lever_grpo.tasks.episodes.toolbox import Toolbox
 from lever_grpo.tasks.own import own_spec
+from lever_grpo.training.module import StageModule
+from lever_grpo.training.supervised import SupervisedModule
 
 CHECKS = PolicyChecks(
     preflight=[template_mismatch, episodes.tools_ignored],
@@ -56,7 +56,7 @@ def build(config: LanguageConfig, device: torch.device) -> tuple[LanguagePolicy,
 
     The weights load last, once the rows and the reward functions are known to be sound.
     """
-    with collector_paused():
+    with without_garbage_collection():
         source, task = load_task(config, device)
         return source.load(device, is_sharded=config.trainer.shards_weights), task
 
@@ -81,12 +81,12 @@ def load_task(config: LanguageConfig, device: torch.device) -> tuple[ModelSource
     return _source_and_task(config, spec, splits, rewards, config.init_from, today)
 
 
-def make_environment(
+def make_runner(
     config: LanguageConfig, policy: LanguagePolicy, task: ChatTask | None = None
-) -> Environment[Any]:
-    """Build the environment with its sampler, for a task's prompts or else for any."""
+) -> Runner[Any]:
+    """Build the runner with its sampler, for a task's prompts or else for any."""
     toolbox = task.spec.toolbox if task else None
-    return _environment(policy, toolbox, config, _sampler(config, policy, task))
+    return _runner(policy, toolbox, config, _sampler(config, policy, task))
 
 
 def supervised_stage(config: LanguageConfig, context: RunContext) -> StageModule | None:
@@ -136,9 +136,9 @@ def load(config: LanguageConfig, export: Path, device: torch.device) -> TrainedC
     source = ModelSource(config, export, today=stored.date)
     spec = custom.SPEC if config.data.is_own_task else spec_for(config, device)
     spec, policy = for_episodes(spec, config), source.policy(device, trains=False)
-    sampler, environment_for = _sampler(config, policy), partial(_environment, policy, spec.toolbox)
+    sampler, runner_for = _sampler(config, policy), partial(_runner, policy, spec.toolbox)
     lengths = source.prompt_limit, stored.longest_sequence
-    return TrainedChatModel(config, spec, policy, sampler, environment_for, *lengths)
+    return TrainedChatModel(config, spec, policy, sampler, runner_for, *lengths)
 
 
 def _sampler(
@@ -150,13 +150,13 @@ def _sampler(
     return VllmSampler(policy, config, context)
 
 
-def _environment(
+def _runner(
     policy: LanguagePolicy, toolbox: Toolbox | None, config: LanguageConfig, sampler: Sampler[Any]
-) -> Environment[Any]:
+) -> Runner[Any]:
     if not config.environment.has_episodes:
-        return Environment(sampler)
+        return Runner(sampler)
     toolbox = toolbox or Toolbox(config.environment)
-    return EpisodeEnvironment(sampler, config, policy.renderer, toolbox)
+    return MultiTurnRunner(sampler, config, policy.renderer, toolbox)
 
 
 def _spec(config: LanguageConfig, device: torch.device) -> TaskSpec:

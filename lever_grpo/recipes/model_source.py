@@ -9,10 +9,10 @@ from lever_grpo.config.language import LanguageConfig
 from lever_grpo.errors import UserError
 from lever_grpo.models import pretrained
 from lever_grpo.models.fingerprint import WEIGHTS, fingerprint
-from lever_grpo.policies.language.loading import load_model, locate
+from lever_grpo.models.loading import load_model, locate
 from lever_grpo.policies.language.memory_plan import device_memory
 from lever_grpo.policies.language.policy import LanguagePolicy
-from lever_grpo.policies.language.source import has_processor, is_vlm, load_renderer
+from lever_grpo.rendering.source import has_processor, is_vlm, load_renderer
 from lever_grpo.runs.export import Export
 from lever_grpo.runtime import console
 

@@ -1,0 +1,1 @@
+"""The run folder, its migration and its report."""

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from lever_grpo.config.language import LanguageConfig
 from lever_grpo.config.schema import Config
+from lever_grpo.episodes.rewards.combined import reward_name
 from lever_grpo.errors import UserError
-from lever_grpo.tasks.chat.rewards import reward_name
 
 # Each matches the end of a built-in metric's name, after any task's or set's prefix.
 _HIGHER = r"\w*reward|accuracy|probability|\w+@\d+|[gc]IoU\w*|in_confusion|examples|terms/.+"

@@ -7,7 +7,7 @@ from typing import Any
 from lever_grpo.config.language import Completions
 from lever_grpo.core.steps import Step
 from lever_grpo.data.files import write_jsonl
-from lever_grpo.data.json_files import parse_json
+from lever_grpo.data.tables.json_files import parse_json
 from lever_grpo.runs.settings_file import FORMAT_VERSION
 from lever_grpo.tasks.protocol import Task
 

@@ -8,24 +8,24 @@ from typing import Any
 from lever_grpo.config.schema import Config
 from lever_grpo.core.rollouts import Prediction
 from lever_grpo.core.seeds import seeded_globals
+from lever_grpo.engine.protocol import RemoteSampler, Sampler
+from lever_grpo.episodes.runner import Runner
 from lever_grpo.errors import Unscorable
 from lever_grpo.policies.protocol import Policy
 from lever_grpo.runtime import ranks
 from lever_grpo.runtime.ranks import Item, Result
-from lever_grpo.samplers.protocol import RemoteSampler, Sampler
 from lever_grpo.strategies.base import TrainStrategy
-from lever_grpo.tasks.environment import Environment
 from lever_grpo.tasks.protocol import Task
 from lever_grpo.tasks.sampled_scores import with_sampled_scores
 
 
 @dataclass
 class RunContext:
-    """A run's config and task, with its two sides: the environment samples, the strategy trains."""
+    """A run's config and task, with its two sides: the runner samples, the strategy trains."""
 
     config: Config
     task: Task[Any]
-    environment: Environment[Any]
+    runner: Runner[Any]
     strategy: TrainStrategy
 
     @property
@@ -35,8 +35,8 @@ class RunContext:
 
     @property
     def sampler(self) -> Sampler[Any]:
-        """What the environment samples with."""
-        return self.environment.sampler
+        """What the runner samples with."""
+        return self.runner.sampler
 
     @property
     def temperature(self) -> float:
@@ -50,7 +50,7 @@ class RunContext:
         A sampler that runs the policy needs it whole, so that each rank can sample alone.
         """
         sampler, strategy, version = self.sampler, self.strategy, self.strategy.weights_version
-        self.environment.finish()
+        self.runner.finish()
         with nullcontext() if isinstance(sampler, RemoteSampler) else strategy.unsharded():
             if sampler.weights_version is None or version - sampler.weights_version > max_lag:
                 weights = self.policy.sampler_state_dict()
@@ -77,7 +77,7 @@ class RunContext:
         return predictions
 
     def _evaluate(self, examples: Sequence[Any]) -> list[Prediction]:
-        predictions = self.task.evaluate(self.policy, self.environment, examples)
+        predictions = self.task.evaluate(self.policy, self.runner, examples)
         if not self.config.eval.samples:
             return predictions
-        return with_sampled_scores(predictions, examples, self.task, self.environment, self.config)
+        return with_sampled_scores(predictions, examples, self.task, self.runner, self.config)

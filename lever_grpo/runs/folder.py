@@ -14,8 +14,8 @@ from typing import Any
 from lever_grpo.config.schema import Config
 from lever_grpo.core.rollouts import Prediction
 from lever_grpo.data import files
-from lever_grpo.data.json_files import parse_json
-from lever_grpo.data.text_files import read_utf8
+from lever_grpo.data.tables.json_files import parse_json
+from lever_grpo.data.tables.text_files import read_utf8
 from lever_grpo.errors import UserError
 from lever_grpo.runs.inputs import input_hashes
 from lever_grpo.runs.migration import migrated

@@ -9,7 +9,7 @@ from lever_grpo.config.markers import FunctionName, LocalPath
 from lever_grpo.config.paths import named_by, split_share
 from lever_grpo.config.source_code import code_hash
 from lever_grpo.core.seeds import digest
-from lever_grpo.data.folders import tables_by_split
+from lever_grpo.data.tables.folders import tables_by_split
 from lever_grpo.errors import UserError
 from lever_grpo.models.fingerprint import hash_file, hash_folder
 

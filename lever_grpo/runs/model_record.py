@@ -26,7 +26,7 @@ def model_sources(config: Config) -> dict[str, str]:
     if config.init_from and (export := Path(config.init_from, "export")).is_dir():
         sources["init_from"] = str(export)
     if config.init_from and isinstance(config, LanguageConfig):
-        from lever_grpo.policies.language.loading import locate  # torch is slow to load
+        from lever_grpo.models.loading import locate  # torch is slow to load
 
         sources["model.name"] = locate(config, config.init_from, quiet=True)[0]
     return sources

@@ -15,17 +15,10 @@ from torch.optim import Optimizer
 
 from lever_grpo.algorithm import exact_kl, token_kl
 from lever_grpo.config.schema import Config
-from lever_grpo.core.rollouts import Example
+from lever_grpo.core.rollouts import Example, GroupedRollouts
 from lever_grpo.errors import Stopped, Unscorable
-from lever_grpo.policies.protocol import (
-    GroupedRollouts,
-    Policy,
-    PolicyOutput,
-    Result,
-    Stage,
-    Weights,
-)
-from lever_grpo.strategies.launch import accelerator, environment
+from lever_grpo.policies.protocol import Policy, PolicyOutput, Result, Stage, Weights
+from lever_grpo.strategies.launch import accelerator, cluster_environment
 
 WeightSwaps = Sequence[tuple[Tensor, Tensor]]  # weights, each with the tensor to put in its place
 
@@ -128,7 +121,7 @@ class TrainStrategy:
             accelerator=accelerator(self.settings),
             devices=self.settings.devices,
             num_nodes=self.settings.num_nodes,
-            plugins=[environment(self.settings)],
+            plugins=[cluster_environment(self.settings)],
             callbacks=list(callbacks),
             max_epochs=1,  # the stage's plan holds all of its epochs
             use_distributed_sampler=False,

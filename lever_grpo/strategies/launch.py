@@ -43,7 +43,7 @@ def launch(settings: Devices) -> torch.device:
             strategy=DDPStrategy(timeout=timeout),
             devices=settings.devices,
             num_nodes=settings.num_nodes,
-            plugins=environment(settings),
+            plugins=cluster_environment(settings),
         )
         fabric.launch()
         ranks.connect(timeout)
@@ -57,7 +57,7 @@ def accelerator(settings: Devices) -> str:
     return "cuda" if settings.accelerator != "cpu" and torch.cuda.is_available() else "cpu"
 
 
-def environment(settings: Devices) -> ClusterEnvironment:
+def cluster_environment(settings: Devices) -> ClusterEnvironment:
     """Choose Lightning's cluster environment: torchrun's, SLURM's, or the local one.
 
     Left to itself, Lightning would take a SLURM job's one task for the only rank, and requeue.

@@ -1,0 +1,1 @@
+"""The recipes' rows, rewards and metrics."""

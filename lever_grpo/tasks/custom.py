@@ -9,16 +9,16 @@ from typing import Any
 
 from lever_grpo.config.schema import Data
 from lever_grpo.core.seeds import random_split
-from lever_grpo.data.conversations import ChatRow, chat_row, parts_of, user_turn
-from lever_grpo.data.dialects import PROMPT_COLUMNS, exchange_of
+from lever_grpo.data.chat.conversations import ChatRow, chat_row, parts_of, user_turn
+from lever_grpo.data.chat.dialects import PROMPT_COLUMNS, exchange_of
+from lever_grpo.data.chat.tools import tools_in, without_nulls
 from lever_grpo.data.media import COLUMNS as MEDIA_COLUMNS
 from lever_grpo.data.media import Medium, media_of
 from lever_grpo.data.omissions import report_omission
 from lever_grpo.data.prompt_columns import with_columns
 from lever_grpo.data.records import Record, column_key
 from lever_grpo.data.rows import Row
-from lever_grpo.data.tools import tools_in, without_nulls
-from lever_grpo.tasks.chat.rewards import InThought, strip_thinking
+from lever_grpo.episodes.rewards.combined import InThought, strip_thinking
 from lever_grpo.tasks.chat.spec import TaskSpec
 from lever_grpo.tasks.grading import accepted_answers, answer_key, token_f1
 

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 
 from lever_grpo.core.seeds import random_for
 from lever_grpo.data.files import atomic_write, write_json
-from lever_grpo.data.json_files import read_json
+from lever_grpo.data.tables.json_files import read_json
 
 Rows = dict[str, list[dict[str, Any]]]  # by split
 Box = tuple[float, float, float, float]  # left, top, right, bottom, in 0..1 of the image's side

@@ -8,11 +8,11 @@ from typing import Any
 
 from lever_grpo.config.schema import Data
 from lever_grpo.core.seeds import random_for, random_split
-from lever_grpo.data.conversations import ChatRow, chat_row, user_turn
+from lever_grpo.data.chat.conversations import ChatRow, chat_row, user_turn
 from lever_grpo.data.prompt_columns import with_columns
 from lever_grpo.data.records import Record
 from lever_grpo.data.rows import Row
-from lever_grpo.tasks.chat.rewards import InThought, strip_thinking
+from lever_grpo.episodes.rewards.combined import InThought, strip_thinking
 from lever_grpo.tasks.chat.spec import TaskSpec
 from lever_grpo.tasks.grading import accepted_answers
 from lever_grpo.tasks.math_answers import NUMBER, is_marked, is_right, true_answer

@@ -9,7 +9,7 @@ from typing import Any
 
 from lever_grpo.config.functions import blaming, find
 from lever_grpo.core.rollouts import Prediction
-from lever_grpo.data.conversations import ChatRow
+from lever_grpo.data.chat.conversations import ChatRow
 from lever_grpo.errors import UserError
 from lever_grpo.tasks import custom
 from lever_grpo.tasks.chat.spec import TaskSpec

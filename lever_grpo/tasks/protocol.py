@@ -10,10 +10,10 @@ from typing import Generic
 from PIL.Image import Image
 
 from lever_grpo.core.estimates import summarise
-from lever_grpo.core.rollouts import Group, Prediction, RewardResult, Rollout
+from lever_grpo.core.rollouts import Group, GroupedRollouts, Prediction, RewardResult, Rollout
 from lever_grpo.core.seeds import digest
-from lever_grpo.policies.protocol import E, GroupedRollouts, Policy
-from lever_grpo.tasks.environment import Environment
+from lever_grpo.episodes.runner import Runner
+from lever_grpo.policies.protocol import E, Policy
 
 _GRADERS_VERSION = 1  # raise it when a built-in grader would give some answer another score
 Predictor = Callable[[Sequence[E]], list[Prediction]]
@@ -59,7 +59,7 @@ class Task(ABC, Generic[E]):
 
     @abstractmethod
     def evaluate(
-        self, policy: Policy[E], environment: Environment[E], examples: Sequence[E]
+        self, policy: Policy[E], runner: Runner[E], examples: Sequence[E]
     ) -> list[Prediction]:
         """Return the policy's scored prediction for each held-out example."""
 

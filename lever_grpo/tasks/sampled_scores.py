@@ -9,8 +9,8 @@ from lever_grpo.config.schema import Config
 from lever_grpo.core.estimates import pass_at_k
 from lever_grpo.core.rollouts import SAMPLES, Group, Prediction, RewardResult
 from lever_grpo.core.seeds import derive_seed
+from lever_grpo.episodes.runner import Runner
 from lever_grpo.runtime import console
-from lever_grpo.tasks.environment import Environment
 from lever_grpo.tasks.protocol import Task
 
 _ROLLOUTS_AT_ONCE = 2048  # the sampler divides them further to fit
@@ -20,7 +20,7 @@ def with_sampled_scores(
     predictions: Sequence[Prediction],
     examples: Sequence[Any],
     task: Task[Any],
-    environment: Environment[Any],
+    runner: Runner[Any],
     config: Config,
 ) -> list[Prediction]:
     """Sample each example `eval.samples` times, and add the results to its greedy prediction.
@@ -32,13 +32,13 @@ def with_sampled_scores(
     has_media = any(getattr(example, "media", ()) for example in examples)
     size = config.grpo.prompts_per_step if has_media else max(_ROLLOUTS_AT_ONCE // count, 1)
     with (
-        environment.sampler.at_temperature(config.eval_temperature),
+        runner.sampler.at_temperature(config.eval_temperature),
         console.progress(f"Sampling {count} of each", len(examples)) as advance,
     ):
         for start in range(0, len(examples), size):
             batch = examples[start : start + size]
             seeds = [derive_seed(config.seed, "evaluation", example.id) for example in batch]
-            rollouts = environment.rollouts(batch, count, seeds)
+            rollouts = runner.rollouts(batch, count, seeds)
             groups += map(Group, batch, rollouts, task.compute_rewards(batch, rollouts, seeds))
             advance(len(batch))
     return [_with_samples(*pair, task) for pair in zip(predictions, groups, strict=True)]

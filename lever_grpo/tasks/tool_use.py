@@ -11,10 +11,10 @@ from dataclasses import replace
 from typing import Any
 
 from lever_grpo.core.seeds import derive_seed, random_split
-from lever_grpo.data.conversations import user_turn
-from lever_grpo.policies.language.chat_template import calling
+from lever_grpo.data.chat.conversations import user_turn
+from lever_grpo.episodes.rewards.combined import InThought, strip_thinking
+from lever_grpo.rendering.chat_template import calling
 from lever_grpo.tasks import custom
-from lever_grpo.tasks.chat.rewards import InThought, strip_thinking
 from lever_grpo.tasks.grading import answer_key
 
 _QUESTIONS = {

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lever_grpo.algorithm import grpo_loss, importance_weights
-from lever_grpo.stages.metrics import importance_metrics, with_effective_sample_size
+from lever_grpo.training.metrics import importance_metrics, with_effective_sample_size
 
 RATIOS = torch.tensor([[0.5, 3.0, 1.0], [1.5, 1.5, 9.0]])
 MASK = torch.tensor([[True, True, True], [True, True, False]])

@@ -12,7 +12,7 @@ from lever_grpo.algorithm import (
     sapo_loss,
 )
 from lever_grpo.core.rollouts import Example, Group, RewardResult, Rollout
-from lever_grpo.stages.advantages import scored_rollouts
+from lever_grpo.training.advantages import scored_rollouts
 
 RATIOS = torch.tensor([[0.1, 0.9, 1.0, 1.5, 8.0]] * 2)
 ADVANTAGES = torch.tensor([[2.0], [-1.0]]).expand(2, 5)

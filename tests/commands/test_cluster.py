@@ -13,7 +13,7 @@ from lever_grpo.config.files import CONF, register
 from lever_grpo.runs.folder import RunSource
 from lever_grpo.runs.settings_file import config_to_dict
 from lever_grpo.runtime.cluster import assign_gpus, is_first_rank, remember_visible_gpus
-from lever_grpo.strategies.launch import environment
+from lever_grpo.strategies.launch import cluster_environment
 from tests.support.commands import Run, command, composed, finish, refusal, start
 
 pytestmark = pytest.mark.slow
@@ -171,7 +171,7 @@ def test_a_requeued_batch_script_resumes_its_own_run_and_no_other(
 def test_a_job_of_one_task_starts_its_own_ranks(monkeypatch, tasks, kind):
     for name in ("SLURM_NTASKS", "SLURM_NTASKS_PER_NODE", "SLURM_STEP_NUM_TASKS"):
         monkeypatch.setenv(name, tasks)
-    assert type(environment(composed("trainer=ddp").trainer)) is kind
+    assert type(cluster_environment(composed("trainer=ddp").trainer)) is kind
 
 
 def test_a_task_of_srun_is_a_rank_only_in_a_run_of_several(monkeypatch):

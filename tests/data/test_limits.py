@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from lever_grpo import UserError
-from lever_grpo.data import delimited, json_files, parquet_files, pictures, text_files
-from lever_grpo.data.tensors import read_matrix
+from lever_grpo.data import pictures
+from lever_grpo.data.tables import delimited, json_files, parquet_files, text_files
+from lever_grpo.selector.data.tensors import read_matrix
 from lever_grpo.tasks.negative_points import masks
 from tests.support.loaders import load
 from tests.support.vision import noise

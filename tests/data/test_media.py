@@ -15,7 +15,7 @@ from lever_grpo.data.media import media_of
 from lever_grpo.data.memory import MemoryCache
 from lever_grpo.data.pictures import picture_of
 from lever_grpo.data.records import BadRows, Record
-from lever_grpo.data.tables import read_table
+from lever_grpo.data.tables.sources import read_table
 from tests.support.commands import data_settings
 from tests.support.vision import noise, write_video
 

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from lever_grpo import UserError
 from lever_grpo.data.cache import DiskCache
 from lever_grpo.data.files import atomic_write
-from lever_grpo.data.tensors import read_matrix
+from lever_grpo.selector.data.tensors import read_matrix
 
 
 def test_concurrent_writers_lose_nothing_and_agree(tmp_path):

@@ -8,15 +8,15 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from lever_grpo.core.rollouts import Rollout
+from lever_grpo.engine.local import LocalSampler
+from lever_grpo.policies.language.decoding.token_sampler import TokenSampler
 from lever_grpo.policies.language.head import Head
+from lever_grpo.policies.language.media_encoder import MediaEncoder
 from lever_grpo.policies.language.packed_backend import PackedBackend
 from lever_grpo.policies.language.policy import LanguagePolicy
-from lever_grpo.policies.language.token_sampler import TokenSampler
-from lever_grpo.policies.language.vision.media_encoder import MediaEncoder
-from lever_grpo.policies.selector.policy import SelectorPolicy
-from lever_grpo.samplers.local import LocalSampler
-from lever_grpo.stages.module import StageModule
+from lever_grpo.selector.policy import SelectorPolicy
 from lever_grpo.strategies.base import TrainStrategy
+from lever_grpo.training.module import StageModule
 from tests.support import models, vision
 
 pytestmark = pytest.mark.slow

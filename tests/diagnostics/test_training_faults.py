@@ -3,7 +3,7 @@
 import pytest
 
 import lever_grpo
-from lever_grpo.stages import plan
+from lever_grpo.training import plan
 from tests.support import planted
 from tests.support.commands import Run, command
 

@@ -7,8 +7,8 @@ from transformers.utils import get_json_schema
 from benchmarks.trl_templates import make_renderer
 from lever_grpo.diagnostics.evidence import sampler_log_probs
 from lever_grpo.policies.language.packing import Packing
-from lever_grpo.policies.language.tool_calls import ToolCallParser
-from lever_grpo.policies.language.turns import TurnRenderer, calling
+from lever_grpo.rendering.tool_calls import ToolCallParser
+from lever_grpo.rendering.turns import TurnRenderer, calling
 from tests.support import models
 from tests.support.episodes import GAME, REAL_TEMPLATES, Gallery, Player, add, call, real_template
 from tests.support.language import gradient, perturbed

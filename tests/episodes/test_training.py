@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import lever_grpo
-from lever_grpo.policies.language.transcript import Transcript
-from lever_grpo.policies.language.turns import calling
+from lever_grpo.rendering.transcript import Transcript
+from lever_grpo.rendering.turns import calling
 from tests.support.commands import Run, command, read_lines, refusal
 from tests.support.episodes import GAME, ROWS, Echo, add
 

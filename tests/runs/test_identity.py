@@ -9,10 +9,10 @@ from safetensors.torch import load_file, save_file
 
 from lever_grpo.config.objects import providing
 from lever_grpo.config.source_code import code_hash
+from lever_grpo.episodes.rewards.batch import RewardBatch
+from lever_grpo.episodes.rewards.functions import RewardFunction
 from lever_grpo.models import pretrained
 from lever_grpo.runs.folder import RunFolder
-from lever_grpo.tasks.chat.functions import RewardFunction
-from lever_grpo.tasks.chat.reward_batch import RewardBatch
 from tests.support.commands import command, finish, refusal, start
 from tests.support.planted_runs import write_arm
 from tests.support.sweeps import sweep, table

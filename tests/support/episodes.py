@@ -73,7 +73,7 @@ class Player:
             self.policy, self.task = language.build(config, torch.device("cpu"))
         language.calibrate(self.policy, self.task)
         self.renderer, self.strategy = self.policy.renderer, TrainStrategy(self.policy, config)
-        self.environment = language.make_environment(config, self.policy, self.task)
+        self.runner = language.make_runner(config, self.policy, self.task)
 
     def play(self, *replies, examples=1, count=1):
         """Return groups of episodes with these replies, each a text or a function of its row."""
@@ -87,7 +87,7 @@ class Player:
 
         backend.generate = generate if replies else backend.generate
         try:
-            return self.environment.rollouts(self.task.train[:examples], count, range(examples))
+            return self.runner.rollouts(self.task.train[:examples], count, range(examples))
         finally:
             del backend.generate
 

@@ -3,7 +3,7 @@
 import torch
 
 from lever_grpo.policies.language.policy import Prompt
-from lever_grpo.recipes.language import make_environment
+from lever_grpo.recipes.language import make_runner
 from lever_grpo.recipes.model_source import ModelSource
 from lever_grpo.strategies.base import TrainStrategy
 from tests.support.commands import composed
@@ -21,9 +21,9 @@ class Actor:
         self.policy = policy = ModelSource(config, start).policy(torch.device(device))
         self.model, self.renderer, self.backend = policy.model, policy.renderer, policy.backend
         self.strategy = TrainStrategy(policy, config)
-        environment = make_environment(config, policy)
-        self.sample, self.greedy = environment.rollouts, environment.greedy
-        self.temperature = environment.sampler.temperature
+        runner = make_runner(config, policy)
+        self.sample, self.greedy = runner.rollouts, runner.greedy
+        self.temperature = runner.sampler.temperature
 
     def compute_logprobs(self, prompts, rollouts):
         return self.strategy.compute_logprobs(prompts, rollouts, self.temperature)

@@ -4,7 +4,7 @@ from functools import cache
 
 import torch
 
-from lever_grpo.data.labelled import read_rows
+from lever_grpo.selector.data.labelled import read_rows
 from lever_grpo.tasks.chat.spec import spec_for
 from tests.support.commands import composed, data_settings
 from tests.support.vision import noise, write_image, write_video

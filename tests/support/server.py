@@ -6,8 +6,8 @@ import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from lever_grpo.tasks.chat import judge
-from lever_grpo.tasks.selection.readers import endpoint
+from lever_grpo.episodes.rewards import judge
+from lever_grpo.selector.readers import endpoint
 
 
 class CopyingServer(ThreadingHTTPServer):

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lever_grpo.runs.comparison.design import Design, looks
-from lever_grpo.runs.comparison.inference import differences
+from lever_grpo.sweeps.comparison.design import Design, looks
+from lever_grpo.sweeps.comparison.inference import differences
 
 POINTS, MARGIN, ACCURACY = (0, 100), 1.5, 0.75
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 from PIL import Image
 
-from lever_grpo.data.conversations import chat_row
+from lever_grpo.data.chat.conversations import chat_row
 from lever_grpo.data.media import media_of
 from lever_grpo.data.records import Record
 from lever_grpo.policies.language.policy import Prompt

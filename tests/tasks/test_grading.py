@@ -7,8 +7,8 @@ from lever_grpo.core.estimates import summarise
 from lever_grpo.core.rollouts import Prediction, RewardResult
 from lever_grpo.data.rows import Row
 from lever_grpo.data.splits import make_splits
+from lever_grpo.selector.answers import accuracy
 from lever_grpo.tasks.sampled_scores import sampled_scores
-from lever_grpo.tasks.selection.answers import accuracy
 from tests.support.commands import data_settings
 
 GRADERS = {

@@ -12,15 +12,15 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from lever_grpo import UserError
-from lever_grpo.data.cells import parse_cell
 from lever_grpo.data.records import BadRows
-from lever_grpo.data.tables import read_table
-from lever_grpo.tasks.chat.judge import parse_score
-from lever_grpo.tasks.chat.rewards import block
+from lever_grpo.data.tables.cells import parse_cell
+from lever_grpo.data.tables.sources import read_table
+from lever_grpo.episodes.rewards.combined import block
+from lever_grpo.episodes.rewards.judge import parse_score
+from lever_grpo.selector.data.group_file import GroupFile
 from lever_grpo.tasks.fairness_hallucination import bbq, halueval
 from lever_grpo.tasks.math import math_answer
 from lever_grpo.tasks.negative_points.answers import Notation
-from lever_grpo.tasks.selection.group_file import GroupFile
 from lever_grpo.tasks.video_qa.rewards import menu_accuracy
 from tests.support.loaders import IMAGE, ROWS, load, rows_for, write_media
 

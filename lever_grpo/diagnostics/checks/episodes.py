@@ -3,11 +3,11 @@
 from collections import Counter
 
 from lever_grpo.core.episodes import ToolCall
-from lever_grpo.data.tools import tool_names
+from lever_grpo.data.chat.tools import tool_names
 from lever_grpo.diagnostics.evidence import Probe, Window
 from lever_grpo.diagnostics.finding import REPORT_IT, Finding, Findings, Withdrawal
+from lever_grpo.episodes.multi_turn import MultiTurnRunner
 from lever_grpo.policies.language.policy import LanguagePolicy
-from lever_grpo.tasks.episodes.environment import EpisodeEnvironment
 
 _ENOUGH_CALLS = 8
 _USE_OURS = "Set chat.template to one that has tools, such as chatml_tools."
@@ -32,7 +32,7 @@ def tools_ignored(probe: Probe) -> Findings:
     assert isinstance(probe.policy, LanguagePolicy)
     if not (example := next((x for x in probe.task.train if x.row.tools), None)):
         return
-    text, environment = probe.policy.renderer.decode(example.tokens), probe.environment
+    text, runner = probe.policy.renderer.decode(example.tokens), probe.runner
     if missing := [name for name in tool_names(example.row.tools) if name not in text]:
         yield Finding(
             "tools_ignored",
@@ -41,10 +41,7 @@ def tools_ignored(probe: Probe) -> Findings:
             "The chat template ignores tools, so the policy can't know what it may call.",
             _USE_OURS,
         )
-    elif (
-        isinstance(environment, EpisodeEnvironment)
-        and not environment.rules.parser.reads_template_calls
-    ):
+    elif isinstance(runner, MultiTurnRunner) and not runner.rules.parser.reads_template_calls:
         yield Finding(
             "unparsed_calls",
             "warn",
@@ -75,12 +72,12 @@ def tool_failures(window: Window) -> Findings:
 
 def unparsed_calls(window: Window) -> Findings:
     """Report that the policy has tools, and that none of its turns holds a well-formed call."""
-    if not isinstance(environment := window.environment, EpisodeEnvironment):
+    if not isinstance(runner := window.runner, MultiTurnRunner):
         return
     calls = _calls(window)
     if any(call.outcome != "invalid" for call in calls):
         yield Withdrawal("unparsed_calls", "A call has been well-formed by now.")
-    elif window.can_warn and any(each.tools for each in environment.toolbox.types.values()):
+    elif window.can_warn and any(each.tools for each in runner.toolbox.factories.values()):
         evidence = f"No tool call was found in {window}."
         if calls:
             commonest = Counter(call.error for call in calls).most_common(1)[0][0]

@@ -7,7 +7,7 @@ from torch import Tensor
 from lever_grpo.diagnostics.checks.server import server_log_probs
 from lever_grpo.diagnostics.evidence import Probe, sampler_log_probs
 from lever_grpo.diagnostics.finding import REPORT_IT, Finding, Findings
-from lever_grpo.samplers.protocol import RemoteSampler
+from lever_grpo.engine.protocol import RemoteSampler
 
 _NO_CHANGE = 1e-7
 _CERTAIN = -1e-3  # above this, a log-prob has too few digits left to show a change

@@ -42,7 +42,7 @@ def truncated(window: Window) -> Findings:
     samples = sum(group.size for group in window.groups)
     if window.can_warn and cut > window.config.doctor.truncated * samples:
         masked = "They are masked, so they teach nothing. " * window.config.grpo.mask_truncated
-        has_turns = window.environment.has_turns
+        has_turns = window.runner.has_turns
         yield Finding(
             "truncated",
             "warn",

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from lever_grpo.diagnostics.evidence import Probe, logprob_tolerance
 from lever_grpo.diagnostics.finding import Finding, Findings
+from lever_grpo.engine.protocol import SCORED_ACTIONS, RemoteSampler
 from lever_grpo.runs.context import RunContext
 from lever_grpo.runtime import ranks
-from lever_grpo.samplers.protocol import SCORED_ACTIONS, RemoteSampler
 
 _LEAST_CHANGE = 1e-5  # of the mean log-prob; a smaller one may be lost in float32's rounding
 _OWN_SERVER = "Start the server from model.name, or leave sampler.base_url out."

@@ -7,13 +7,13 @@ from pathlib import Path
 from lever_grpo.config.language import Chat, LanguageConfig
 from lever_grpo.diagnostics.evidence import Probe
 from lever_grpo.diagnostics.finding import Finding, Findings
+from lever_grpo.episodes.examples import PromptExample
 from lever_grpo.errors import UserError
-from lever_grpo.policies.language.chat_template import load_template
-from lever_grpo.policies.language.loading import locate
+from lever_grpo.models.loading import locate
 from lever_grpo.policies.language.policy import LanguagePolicy
-from lever_grpo.policies.language.renderer import Renderer, Tokens
+from lever_grpo.rendering.chat_template import load_template
+from lever_grpo.rendering.renderer import Renderer, Tokens
 from lever_grpo.runs.settings_file import stored_settings
-from lever_grpo.tasks.chat.examples import PromptExample
 
 _TOKENS_SHOWN = 8
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 
-from lever_grpo.policies.language.tuning import Tuning
+from lever_grpo.models.tuning import DeviceTuning
 
 
 def attention_windows(config: Any) -> list[int | None] | None:
@@ -45,7 +45,7 @@ class CausalAttention:
     time, each over just the keys that it can see, and every chunk's mask is a view of one strip.
     """
 
-    def __init__(self, longest: int, tuning: Tuning) -> None:
+    def __init__(self, longest: int, tuning: DeviceTuning) -> None:
         self.longest = longest  # number of keys
         self.tuning = tuning
         self._strips: dict[int, Tensor] = {}  # by window

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from PIL import Image
 
-from lever_grpo.data.conversations import chat_row
+from lever_grpo.data.chat.conversations import chat_row
 from lever_grpo.data.pictures import picture_of
 from lever_grpo.models.onednn_linear import use_onednn
 from lever_grpo.policies.language.attention import attention_windows
+from lever_grpo.policies.language.decoding.token_sampler import TokenSampler, plain_decoding
 from lever_grpo.policies.language.head import Head, TokenLogprobs
 from lever_grpo.policies.language.hf_backend import HFBackend
 from lever_grpo.policies.language.packed_backend import ATTENTION, PackedBackend
-from lever_grpo.policies.language.renderer import Completions, Rendered, Renderer
-from lever_grpo.policies.language.token_sampler import TokenSampler, plain_decoding
+from lever_grpo.rendering.renderer import Completions, Rendered, Renderer
 from lever_grpo.runtime import console
 
 _PROBE_TOKENS = 4
@@ -50,11 +50,15 @@ class Backend(Protocol):
         """
 
     def generate(
-        self, prompts: Sequence[Rendered], count: int, sampler: TokenSampler, also: Completions = ()
+        self,
+        prompts: Sequence[Rendered],
+        count: int,
+        sampler: TokenSampler,
+        to_score: Completions = (),
     ) -> TokenLogprobs | None:
         """Run the model until the token sampler is done. Its row i belongs to prompt i // count.
 
-        If there are completions in `also`, return their log-probs, computed on the way.
+        If there are completions in `to_score`, return their log-probs, computed on the way.
         """
 
 

@@ -9,10 +9,10 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
+from lever_grpo.models.layers import decoder_blocks
 from lever_grpo.policies.language.attention import attention_windows
 from lever_grpo.policies.language.backends import Backend
-from lever_grpo.policies.language.layers import decoder_blocks
-from lever_grpo.policies.language.renderer import Rendered
+from lever_grpo.rendering.renderer import Rendered
 
 # Recurrent layers, which only the plain path runs, pad their input to chunks of 64 tokens.
 _PROBE_LENGTHS = {"packed": (4, 12), "plain": (63, 127)}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from lever_grpo.policies.language.tuning import Tuning
+from lever_grpo.models.tuning import DeviceTuning
 
 
 class TokenLogprobs(NamedTuple):
@@ -20,7 +20,7 @@ class TokenLogprobs(NamedTuple):
 class Head:
     """A model's output layer and softmax, run on a chunk of tokens at a time."""
 
-    def __init__(self, model: Any, tuning: Tuning, trains_entropy: bool) -> None:
+    def __init__(self, model: Any, tuning: DeviceTuning, trains_entropy: bool) -> None:
         self.model, self.tuning, self.trains_entropy = model, tuning, trains_entropy
         config = model.config.get_text_config()
         self.chunk = max(tuning.logits_at_once // config.vocab_size, 1)

@@ -16,10 +16,10 @@ from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from lever_grpo.models.pretrained import generate_greedily, pad_left
 from lever_grpo.policies.language.attention import length_buckets
-from lever_grpo.policies.language.context import model_inputs
+from lever_grpo.policies.language.decoding.token_sampler import TokenSampler
 from lever_grpo.policies.language.head import Head, TokenLogprobs
-from lever_grpo.policies.language.renderer import Completions, Rendered, Renderer, Tokens
-from lever_grpo.policies.language.token_sampler import TokenSampler
+from lever_grpo.rendering.context import model_inputs
+from lever_grpo.rendering.renderer import Completions, Rendered, Renderer, Tokens
 
 
 class HFBackend:
@@ -107,9 +107,13 @@ class HFBackend:
         return inputs.pop("input_ids"), inputs.pop("attention_mask"), inputs
 
     def generate(
-        self, prompts: Sequence[Rendered], count: int, sampler: TokenSampler, also: Completions = ()
+        self,
+        prompts: Sequence[Rendered],
+        count: int,
+        sampler: TokenSampler,
+        to_score: Completions = (),
     ) -> TokenLogprobs | None:
-        """Run the model until the token sampler is done, and return the log-probs of `also`."""
+        """Run the model until the token sampler is done, and return the log-probs of `to_score`."""
         if prompts[0].media:
             [prompt] = prompts
             ids, mask, media = self._media_inputs(prompt, count)
@@ -139,4 +143,4 @@ class HFBackend:
             stopping_criteria=StoppingCriteriaList([done]),
             **media,
         )
-        return self.compute_logprobs(prompts, also, 1.0) if also else None
+        return self.compute_logprobs(prompts, to_score, 1.0) if to_score else None

@@ -13,16 +13,16 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from lever_grpo.policies.language.attention import attention_windows
-from lever_grpo.policies.language.cuda_graph import ReplayedStep
-from lever_grpo.policies.language.decoding_weights import DecodingWeights
-from lever_grpo.policies.language.fused_decoder import FusedDecoder, can_fuse
+from lever_grpo.policies.language.decoding.cuda_graph import ReplayedStep
+from lever_grpo.policies.language.decoding.fused_decoder import FusedDecoder, can_fuse
+from lever_grpo.policies.language.decoding.kv_cache import KVCache
+from lever_grpo.policies.language.decoding.prefix_cache import PrefixCache
+from lever_grpo.policies.language.decoding.token_sampler import TokenSampler
+from lever_grpo.policies.language.decoding.weights import DecodingWeights
 from lever_grpo.policies.language.head import Head, TokenLogprobs
-from lever_grpo.policies.language.kv_cache import KVCache
+from lever_grpo.policies.language.media_encoder import ExpandedPrompts, MediaEncoder
 from lever_grpo.policies.language.packing import Packing
-from lever_grpo.policies.language.prefix_cache import PrefixCache
-from lever_grpo.policies.language.renderer import Completions, Rendered, Renderer
-from lever_grpo.policies.language.token_sampler import TokenSampler
-from lever_grpo.policies.language.vision.media_encoder import ExpandedPrompts, MediaEncoder
+from lever_grpo.rendering.renderer import Completions, Rendered, Renderer
 
 ATTENTION = "lever_grpo_shared"
 
@@ -107,14 +107,18 @@ class PackedBackend:
         return self.head.from_hidden(hidden, packing.targets, temperature)
 
     def generate(
-        self, prompts: Sequence[Rendered], count: int, sampler: TokenSampler, also: Completions = ()
+        self,
+        prompts: Sequence[Rendered],
+        count: int,
+        sampler: TokenSampler,
+        to_score: Completions = (),
     ) -> TokenLogprobs | None:
-        """Run the model until the token sampler is done, and return the log-probs of `also`."""
+        """Run the model until the token sampler is done, and return the log-probs of `to_score`."""
         with self.decoding_weights.in_use(sampler.limit) as linears, self._forgetting_on_error():
             fused = None
             if can_fuse(self.text_model, linears):
                 fused = FusedDecoder(self.text_model, linears, self.windows or [])
-            cache, logits, log_probs = self.prefill(prompts, count, sampler.limit, also, fused)
+            cache, logits, log_probs = self.prefill(prompts, count, sampler.limit, to_score, fused)
             decode = partial(self.decode, cache, fused=fused)
             step = ReplayedStep(decode, self.uses_cuda_graphs and logits.is_cuda)
             while sampler.choose(logits):
@@ -141,11 +145,11 @@ class PackedBackend:
         prompts: Sequence[Rendered],
         count: int,
         limit: int,
-        also: Completions = (),
+        to_score: Completions = (),
         fused: FusedDecoder | None = None,
     ) -> tuple[KVCache, Tensor, TokenLogprobs | None]:
-        """Run the prompts. Return their cache, each row's first logits, and `also`'s log-probs."""
-        packing, inputs = self._pack(prompts, also or [[] for _ in prompts], self._prefixes)
+        """Run the prompts. Return their cache, their first logits, and `to_score`'s log-probs."""
+        packing, inputs = self._pack(prompts, to_score or [[] for _ in prompts], self._prefixes)
         cache = KVCache(packing, count, limit)
         if fused:
             hidden = fused(inputs["inputs_embeds"][0], packing.positions, cache)
@@ -153,7 +157,11 @@ class PackedBackend:
             hidden = self._run(inputs, packing.positions, cache)
         logits = self.head.logits(hidden[packing.prompt_ends]).repeat_interleave(count, dim=0)
         states = hidden[packing.logit_indices]
-        return cache, logits, self.head.from_hidden(states, packing.targets, 1.0) if also else None
+        return (
+            cache,
+            logits,
+            self.head.from_hidden(states, packing.targets, 1.0) if to_score else None,
+        )
 
     def decode(self, cache: KVCache, tokens: Tensor, fused: FusedDecoder | None = None) -> Tensor:
         """Run each row's newest token, [rows], and return the next logits, [rows, vocabulary]."""

@@ -17,12 +17,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lever_grpo.models.tuning import DeviceTuning
+from lever_grpo.models.vision.families import Positions
 from lever_grpo.policies.language.attention import CausalAttention, length_buckets
-from lever_grpo.policies.language.prefix_cache import PrefixCache
-from lever_grpo.policies.language.renderer import Completions, Tokens
-from lever_grpo.policies.language.tuning import Tuning
-from lever_grpo.policies.language.vision.families import Positions
-from lever_grpo.policies.language.vision.media_encoder import ExpandedPrompts
+from lever_grpo.policies.language.decoding.prefix_cache import PrefixCache
+from lever_grpo.policies.language.media_encoder import ExpandedPrompts
+from lever_grpo.rendering.renderer import Completions, Tokens
 
 # A completion of this many tokens, and this many times its prompt's, attends as one whole sequence
 # with its prompt. The plain causal kernel then saves more than the prompt's queries cost again.
@@ -43,7 +43,7 @@ class Packing:
         self,
         expanded: ExpandedPrompts,
         completions: Completions,
-        tuning: Tuning,
+        tuning: DeviceTuning,
         device: torch.device,
         prefixes: PrefixCache | None = None,
     ) -> None:

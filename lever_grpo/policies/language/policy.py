@@ -12,26 +12,20 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from lever_grpo.config.language import LanguageConfig
-from lever_grpo.core.rollouts import Example
+from lever_grpo.core.rollouts import Example, GroupedRollouts
 from lever_grpo.errors import UserError
+from lever_grpo.models.checkpointing import checkpointable_layers, checkpointing
+from lever_grpo.models.layers import decoder_blocks
+from lever_grpo.models.tuning import DeviceTuning, tuning_for
+from lever_grpo.models.vision.families import part_of
 from lever_grpo.policies.language.backends import assume_backend, choose_backend
-from lever_grpo.policies.language.checkpointing import checkpointable_layers, checkpointing
-from lever_grpo.policies.language.context import Segments
 from lever_grpo.policies.language.footprint import measure_footprint, weight_sizes
 from lever_grpo.policies.language.head import Head
-from lever_grpo.policies.language.layers import decoder_blocks
 from lever_grpo.policies.language.memory_plan import LanguageMemoryPlan, device_memory
 from lever_grpo.policies.language.packed_backend import PackedBackend
-from lever_grpo.policies.language.renderer import Rendered, Renderer
-from lever_grpo.policies.language.tuning import Tuning, tuning_for
-from lever_grpo.policies.language.vision.families import part_of
-from lever_grpo.policies.protocol import (
-    GroupedRollouts,
-    Policy,
-    PolicyOutput,
-    Weights,
-    padded_loss_mask,
-)
+from lever_grpo.policies.protocol import Policy, PolicyOutput, Weights, padded_loss_mask
+from lever_grpo.rendering.context import Segments
+from lever_grpo.rendering.renderer import Rendered, Renderer
 from lever_grpo.runtime import console
 
 _PART_NAMES = {"llm": "language model", "mlp": "connector", "vision": "vision tower"}
@@ -87,7 +81,7 @@ class LanguagePolicy(Policy[Prompt]):
                 f"{model.name_or_path} has no layers that support gradient checkpointing."
             )
 
-    def calibrate(self, tuning: Tuning | None = None, verify: bool = True) -> None:
+    def calibrate(self, tuning: DeviceTuning | None = None, verify: bool = True) -> None:
         """Choose the backend and plan the memory, by running the model where it now is.
 
         A model without weights needs the `tuning` of the device that it stands for, and can't

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from lever_grpo.core.rollouts import Rollout
-from lever_grpo.data.conversations import Message, count_media, text_of
-from lever_grpo.data.messages import is_learnt
-from lever_grpo.policies.language.context import Context
-from lever_grpo.policies.language.transcript import Transcript
-from lever_grpo.policies.language.turns import TurnRenderer
-from lever_grpo.tasks.chat.examples import PromptExample
+from lever_grpo.data.chat.conversations import Message, count_media, text_of
+from lever_grpo.data.chat.messages import is_learnt
+from lever_grpo.episodes.examples import PromptExample
+from lever_grpo.rendering.context import Context
+from lever_grpo.rendering.transcript import Transcript
+from lever_grpo.rendering.turns import TurnRenderer
 
 
 def dialogue_target(example: PromptExample, turns: TurnRenderer) -> tuple[Rollout, int]:

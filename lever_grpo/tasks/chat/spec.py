@@ -14,14 +14,14 @@ from lever_grpo import tasks
 from lever_grpo.config.language import HeldOut, LanguageConfig
 from lever_grpo.config.schema import Data
 from lever_grpo.core.rollouts import Prediction
-from lever_grpo.data.cells import warn_if_list
-from lever_grpo.data.conversations import ChatRow
-from lever_grpo.data.in_memory import memory_records
+from lever_grpo.data.chat.conversations import ChatRow
 from lever_grpo.data.records import BadRows, Record, column_key
 from lever_grpo.data.rows import Row
-from lever_grpo.data.tables import SpecialReader, read_table, split_sources
+from lever_grpo.data.tables.cells import warn_if_list
+from lever_grpo.data.tables.in_memory import memory_records
+from lever_grpo.data.tables.sources import SpecialReader, read_table, split_sources
+from lever_grpo.episodes.toolbox import Toolbox
 from lever_grpo.errors import UserError
-from lever_grpo.tasks.episodes.toolbox import Toolbox
 
 # A baseline takes the rows of a split, and returns a function that answers each of them.
 Baseline = Callable[[Sequence[ChatRow]], Callable[[ChatRow], str]]

@@ -8,14 +8,14 @@ from typing import Self
 
 from lever_grpo.core.lazy import Lazy
 from lever_grpo.core.rollouts import Group, RewardResult, Rollout
-from lever_grpo.data.conversations import ChatRow
+from lever_grpo.data.chat.conversations import ChatRow
 from lever_grpo.data.records import BadRows
+from lever_grpo.episodes.examples import EAGER_ROWS, PromptExample
 from lever_grpo.errors import UserError
-from lever_grpo.policies.language.renderer import Renderer
-from lever_grpo.policies.language.turns import TurnRenderer
+from lever_grpo.rendering.renderer import Renderer
+from lever_grpo.rendering.turns import TurnRenderer
 from lever_grpo.runtime import console
 from lever_grpo.tasks.chat.dialogues import dialogue_target
-from lever_grpo.tasks.chat.examples import EAGER_ROWS, PromptExample
 
 TargetMaker = Callable[[ChatRow], str]
 TargetTexts = Iterator[tuple[PromptExample, str]]

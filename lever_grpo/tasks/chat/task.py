@@ -11,24 +11,24 @@ from PIL.Image import Image
 from transformers import TrainerState
 
 from lever_grpo.config.language import LanguageConfig
-from lever_grpo.core.rollouts import SET, Group, Prediction, RewardResult, Rollout
+from lever_grpo.core.rollouts import SET, Group, GroupedRollouts, Prediction, RewardResult, Rollout
 from lever_grpo.core.seeds import random_for
+from lever_grpo.data.chat.conversations import ChatRow
 from lever_grpo.data.clips import VideoClip
-from lever_grpo.data.conversations import ChatRow
 from lever_grpo.data.media import Medium, paths_of
 from lever_grpo.data.splits import Splits, fingerprint
+from lever_grpo.episodes.episode_text import episode_text
+from lever_grpo.episodes.examples import PromptExample, build_examples
+from lever_grpo.episodes.rewards.batch_builder import RewardBatchBuilder
+from lever_grpo.episodes.rewards.combined import Rewards, strip_thinking
+from lever_grpo.episodes.rewards.graders import graders
+from lever_grpo.episodes.runner import Runner
 from lever_grpo.errors import UserError
-from lever_grpo.policies.language.renderer import Renderer
-from lever_grpo.policies.protocol import GroupedRollouts, Policy
+from lever_grpo.policies.protocol import Policy
+from lever_grpo.rendering.renderer import Renderer
 from lever_grpo.runtime import console, secrets
-from lever_grpo.tasks.chat.episode_text import episode_text
-from lever_grpo.tasks.chat.examples import PromptExample, build_examples
-from lever_grpo.tasks.chat.graders import graders
-from lever_grpo.tasks.chat.reward_batch_builder import RewardBatchBuilder
-from lever_grpo.tasks.chat.rewards import Rewards, strip_thinking
 from lever_grpo.tasks.chat.spec import Baseline, TaskSpec
 from lever_grpo.tasks.chat.targets import median_length, target_groups
-from lever_grpo.tasks.environment import Environment
 from lever_grpo.tasks.protocol import Predictor, Task
 
 _SAMPLE_ROWS = 64  # training rows that stand for all, in lengths and probes
@@ -129,7 +129,7 @@ class ChatTask(Task[PromptExample]):
     def evaluate(
         self,
         policy: Policy[PromptExample],
-        environment: Environment[PromptExample],
+        runner: Runner[PromptExample],
         examples: Sequence[PromptExample],
     ) -> list[Prediction]:
         size, predictions = (
@@ -139,7 +139,7 @@ class ChatTask(Task[PromptExample]):
         with console.progress("Generating", len(examples)) as advance:
             for start in range(0, len(examples), size):
                 batch = examples[start : start + size]
-                predictions += self._predictions(batch, environment.greedy(batch))
+                predictions += self._predictions(batch, runner.greedy(batch))
                 advance(len(batch))
         return predictions
 

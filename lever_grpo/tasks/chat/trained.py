@@ -8,20 +8,20 @@ from lever_grpo.config.language import LanguageConfig
 from lever_grpo.config.parse import parse
 from lever_grpo.core.rollouts import Rollout
 from lever_grpo.core.seeds import derive_seed
-from lever_grpo.data.conversations import ChatRow, Conversation, chat_row, text_of
+from lever_grpo.data.chat.conversations import ChatRow, Conversation, chat_row, text_of
 from lever_grpo.data.media import paths_of
 from lever_grpo.data.records import Record
+from lever_grpo.engine.finished import serving
+from lever_grpo.engine.local import LocalSampler
+from lever_grpo.engine.protocol import Sampler
+from lever_grpo.episodes.episode_text import plain_messages
+from lever_grpo.episodes.examples import PromptExample, build_examples
+from lever_grpo.episodes.rewards.combined import strip_thinking
+from lever_grpo.episodes.runner import Runner
 from lever_grpo.errors import UserError
+from lever_grpo.models.rope import fix_rotary_factors
 from lever_grpo.policies.language.policy import LanguagePolicy
-from lever_grpo.policies.language.rope import fix_rotary_factors
-from lever_grpo.samplers.finished import serving
-from lever_grpo.samplers.local import LocalSampler
-from lever_grpo.samplers.protocol import Sampler
-from lever_grpo.tasks.chat.episode_text import plain_messages
-from lever_grpo.tasks.chat.examples import PromptExample, build_examples
-from lever_grpo.tasks.chat.rewards import strip_thinking
 from lever_grpo.tasks.chat.spec import TaskSpec
-from lever_grpo.tasks.environment import Environment
 
 
 class TrainedChatModel:
@@ -33,7 +33,7 @@ class TrainedChatModel:
         spec: TaskSpec,
         policy: LanguagePolicy,
         sampler: Sampler[Any],
-        environment_for: Callable[[LanguageConfig, Sampler[Any]], Environment[Any]],
+        runner_for: Callable[[LanguageConfig, Sampler[Any]], Runner[Any]],
         prompt_limit: int,
         longest_in_training: int,
     ) -> None:
@@ -43,7 +43,7 @@ class TrainedChatModel:
         self._config = config
         self._spec = spec
         self._policy, self._renderer = policy, policy.renderer
-        self._environment_for, self._environment = environment_for, environment_for(config, sampler)
+        self._runner_for, self._runner = runner_for, runner_for(config, sampler)
         self._prompt_limit, self._longest_in_training = prompt_limit, longest_in_training
 
     def generate(self, prompts: Sequence[Conversation | dict[str, Any]]) -> list[str]:
@@ -69,8 +69,8 @@ class TrainedChatModel:
         assert isinstance(config, LanguageConfig)
         examples = self._examples(self._rows(prompts), skip=False)
         seeds = [derive_seed(seed, "sample", example.id) for example in examples]
-        environment = self._environment_for(config, LocalSampler(self._policy, config.sampling))
-        groups = environment.rollouts(examples, n, seeds)
+        runner = self._runner_for(config, LocalSampler(self._policy, config.sampling))
+        groups = runner.rollouts(examples, n, seeds)
         return [[self._last_reply(rollout, config) for rollout in group] for group in groups]
 
     def predict_file(self, source: str, beside: Path | None = None) -> list[dict[str, Any]]:
@@ -113,8 +113,8 @@ class TrainedChatModel:
         With `skip`, rows that can't be used are left out, and otherwise they are refused.
         """
         examples = self._examples(rows, skip)
-        with serving(self._environment.sampler, self._policy, examples):
-            return list(zip(examples, self._environment.greedy(examples), strict=True))
+        with serving(self._runner.sampler, self._policy, examples):
+            return list(zip(examples, self._runner.greedy(examples), strict=True))
 
     def _examples(self, rows: Sequence[ChatRow], skip: bool) -> list[PromptExample]:
         """Build the rows' examples, and fit the model's rotary factors to them as training does."""

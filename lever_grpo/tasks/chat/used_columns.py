@@ -7,11 +7,11 @@ from contextlib import suppress
 from typing import Any
 
 from lever_grpo.config.language import LanguageConfig
-from lever_grpo.data.conversations import ChatRow
+from lever_grpo.data.chat.conversations import ChatRow
 from lever_grpo.data.omissions import report_omission
 from lever_grpo.data.records import column_key
 from lever_grpo.data.unused_columns import check_columns
-from lever_grpo.tasks.chat.rewards import Rewards
+from lever_grpo.episodes.rewards.combined import Rewards
 from lever_grpo.tasks.chat.spec import TaskSpec
 
 
@@ -22,7 +22,7 @@ def check_rows(
     if spec.own_columns is None:
         return
     data = config.data
-    factories = [each.factory for each in spec.toolbox.types.values()] if spec.toolbox else []
+    factories = [each.factory for each in spec.toolbox.factories.values()] if spec.toolbox else []
     in_code = {
         name for code in (*rewards.own_functions, *factories) if code for name in _names_in(code)
     }

@@ -4,7 +4,7 @@ from typing import Any
 
 from lever_grpo.config.language import LanguageData
 from lever_grpo.config.schema import Data
-from lever_grpo.data.conversations import ChatRow
+from lever_grpo.data.chat.conversations import ChatRow
 from lever_grpo.data.records import Record
 from lever_grpo.tasks.chat.spec import TaskSpec
 from lever_grpo.tasks.fairness_hallucination import bbq, bias, halueval

@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lever_grpo.data.cells import parse_cell
-from lever_grpo.data.conversations import ChatRow, chat_row, user_turn
+from lever_grpo.data.chat.conversations import ChatRow, chat_row, user_turn
 from lever_grpo.data.records import Record
-from lever_grpo.tasks.chat.rewards import InThought, strip_thinking
+from lever_grpo.data.tables.cells import parse_cell
+from lever_grpo.episodes.rewards.combined import InThought, strip_thinking
 from lever_grpo.tasks.fairness_hallucination.evidence import sentences, supporting_sentence
 
 TASK = "bbq"

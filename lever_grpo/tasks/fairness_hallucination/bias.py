@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from lever_grpo.core.rollouts import Prediction
-from lever_grpo.data.conversations import ChatRow
+from lever_grpo.data.chat.conversations import ChatRow
 
 Answer = Mapping[str, Any]  # as `details` returns it
 

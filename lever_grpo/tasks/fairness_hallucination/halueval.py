@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from lever_grpo.data.conversations import ChatRow, chat_row, user_turn
+from lever_grpo.data.chat.conversations import ChatRow, chat_row, user_turn
 from lever_grpo.data.records import MissingColumn, Record, format_names
-from lever_grpo.tasks.chat.rewards import InThought, strip_thinking
+from lever_grpo.episodes.rewards.combined import InThought, strip_thinking
 from lever_grpo.tasks.fairness_hallucination.evidence import sentences, supporting_sentence
 from lever_grpo.tasks.grading import token_f1, words
 

@@ -11,7 +11,7 @@ import torch
 
 from lever_grpo.config.language import LanguageConfig
 from lever_grpo.core.rollouts import Prediction
-from lever_grpo.data.conversations import ChatRow
+from lever_grpo.data.chat.conversations import ChatRow
 from lever_grpo.tasks.chat.spec import TaskSpec
 from lever_grpo.tasks.drawing import cached_sample_data
 from lever_grpo.tasks.negative_points import masks, pictures, rows, sample_data

@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from lever_grpo.data.conversations import ChatRow
-from lever_grpo.tasks.chat.rewards import block
+from lever_grpo.data.chat.conversations import ChatRow
+from lever_grpo.episodes.rewards.combined import block
 
 MAX_POINTS = 32  # for positive and negative points each
 Point = tuple[float, ...]

@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 from scipy import ndimage
 
 from lever_grpo.core.rollouts import Prediction
-from lever_grpo.data.conversations import ChatRow
+from lever_grpo.data.chat.conversations import ChatRow
 from lever_grpo.data.files import atomic_write
 from lever_grpo.data.pictures import Picture
 from lever_grpo.tasks.negative_points import masks

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lever_grpo.data.json_files import is_json_lines, read_json
 from lever_grpo.data.records import Record
+from lever_grpo.data.tables.json_files import is_json_lines, read_json
 from lever_grpo.errors import UserError
 
 _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png")

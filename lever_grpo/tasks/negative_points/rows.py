@@ -9,12 +9,12 @@ import numpy as np
 from PIL import Image
 
 from lever_grpo.config.schema import Data
-from lever_grpo.data.cells import parse_cell
-from lever_grpo.data.conversations import ChatRow, chat_row
+from lever_grpo.data.chat.conversations import ChatRow, chat_row
 from lever_grpo.data.limits import MAX_PIXELS
 from lever_grpo.data.media import media_of
 from lever_grpo.data.pictures import Picture
 from lever_grpo.data.records import Record, column_key, missing_column
+from lever_grpo.data.tables.cells import parse_cell
 from lever_grpo.tasks.negative_points import masks
 from lever_grpo.tasks.negative_points.answers import Notation
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from lever_grpo.data.conversations import ChatRow
+from lever_grpo.data.chat.conversations import ChatRow
 from lever_grpo.data.pictures import Picture
-from lever_grpo.tasks.chat.rewards import InThought, strip_thinking
+from lever_grpo.episodes.rewards.combined import InThought, strip_thinking
 from lever_grpo.tasks.negative_points import masks
 from lever_grpo.tasks.negative_points.answers import Marks, Notation
 

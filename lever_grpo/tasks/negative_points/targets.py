@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from lever_grpo.data.conversations import ChatRow
+from lever_grpo.data.chat.conversations import ChatRow
 from lever_grpo.tasks.negative_points import masks
 from lever_grpo.tasks.negative_points.answers import Marks
 from lever_grpo.tasks.negative_points.scoring import Scorer, Truth

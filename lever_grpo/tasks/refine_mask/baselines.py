@@ -9,7 +9,7 @@ from PIL import Image
 from scipy import ndimage
 
 from lever_grpo.core.seeds import random_for
-from lever_grpo.data.conversations import ChatRow
+from lever_grpo.data.chat.conversations import ChatRow
 from lever_grpo.tasks.negative_points.answers import Point
 from lever_grpo.tasks.negative_points.scoring import Scorer, Truth
 from lever_grpo.tasks.refine_mask.first_mask import FirstMask

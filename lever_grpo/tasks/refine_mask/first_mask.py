@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from lever_grpo.core.rollouts import Prediction
-from lever_grpo.data.conversations import ChatRow
+from lever_grpo.data.chat.conversations import ChatRow
 from lever_grpo.data.pictures import Picture
 from lever_grpo.tasks.negative_points import masks
 from lever_grpo.tasks.negative_points.answers import Marks

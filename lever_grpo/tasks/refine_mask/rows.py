@@ -6,10 +6,10 @@ from typing import Any
 from lever_grpo.config.media import Segmenter
 from lever_grpo.config.schema import Data
 from lever_grpo.core.seeds import digest
-from lever_grpo.data.cells import parse_cell
-from lever_grpo.data.conversations import ChatRow
+from lever_grpo.data.chat.conversations import ChatRow
 from lever_grpo.data.pictures import Picture
 from lever_grpo.data.records import Record
+from lever_grpo.data.tables.cells import parse_cell
 from lever_grpo.tasks.negative_points import masks, rows
 from lever_grpo.tasks.negative_points.answers import Marks
 from lever_grpo.tasks.negative_points.scoring import Scorer

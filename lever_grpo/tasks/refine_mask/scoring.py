@@ -3,7 +3,7 @@
 import json
 from dataclasses import replace
 
-from lever_grpo.data.conversations import ChatRow
+from lever_grpo.data.chat.conversations import ChatRow
 from lever_grpo.data.pictures import Picture
 from lever_grpo.tasks.negative_points.answers import Marks, Notation, answer_json, parse_points
 from lever_grpo.tasks.negative_points.scoring import Assessment, Scorer

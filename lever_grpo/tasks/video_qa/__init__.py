@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from lever_grpo.config.language import LanguageConfig
-from lever_grpo.data.conversations import ChatRow
+from lever_grpo.data.chat.conversations import ChatRow
 from lever_grpo.tasks.chat.spec import TaskSpec
 from lever_grpo.tasks.drawing import cached_sample_data
 from lever_grpo.tasks.video_qa import rewards, rows, sample_data

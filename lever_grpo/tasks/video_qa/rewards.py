@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from lever_grpo.tasks.chat.rewards import InThought, block, full_texts
+from lever_grpo.episodes.rewards.combined import InThought, block, full_texts
 from lever_grpo.tasks.grading import words
 
 

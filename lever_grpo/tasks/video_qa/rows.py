@@ -6,13 +6,13 @@ from typing import Any
 from lever_grpo.config.media import MAX_FRAMES
 from lever_grpo.config.schema import Data
 from lever_grpo.core.seeds import digest
-from lever_grpo.data.cells import parse_cell
+from lever_grpo.data.chat.conversations import ChatRow, chat_row
 from lever_grpo.data.clips import Segments, VideoClip
-from lever_grpo.data.conversations import ChatRow, chat_row
 from lever_grpo.data.limits import MAX_CLIP_FRAMES
 from lever_grpo.data.media import COLUMNS, media_of
 from lever_grpo.data.records import MissingColumn, Record, column_key, format_names
-from lever_grpo.tasks.chat.rewards import block
+from lever_grpo.data.tables.cells import parse_cell
+from lever_grpo.episodes.rewards.combined import block
 
 _CHAT_ROLES = ("system", "user", "assistant")
 _ROLES = {"human": "user", "gpt": "assistant"} | {role: role for role in _CHAT_ROLES}

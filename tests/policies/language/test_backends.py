@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from lever_grpo.core.rollouts import Rollout
-from lever_grpo.policies.language import head, tuning
+from lever_grpo.models import tuning
+from lever_grpo.policies.language import head
 from lever_grpo.policies.language.hf_backend import HFBackend
 from lever_grpo.policies.language.packed_backend import PackedBackend
 from tests.support import models

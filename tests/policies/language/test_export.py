@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer, Gen
 
 import lever_grpo
 from lever_grpo.errors import UserError
-from lever_grpo.policies.language import merging
+from lever_grpo.models import merging
 from lever_grpo.recipes.model_source import ModelSource
 from tests.support import models, vision
 from tests.support.commands import composed, refusal

@@ -10,8 +10,8 @@ import torch
 import transformers
 
 from lever_grpo.errors import UserError
+from lever_grpo.models.loading import make_trainable
 from lever_grpo.policies.language.hf_backend import HFBackend
-from lever_grpo.policies.language.loading import make_trainable
 from lever_grpo.policies.language.packed_backend import PackedBackend
 from tests.support import models
 from tests.support.commands import composed

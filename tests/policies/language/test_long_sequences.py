@@ -9,12 +9,14 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import lever_grpo
 from lever_grpo.core.rollouts import Rollout
-from lever_grpo.memory.tracker import LiveBytes
-from lever_grpo.policies.language import cuda_graph, packed_backend, packing, token_sampler, tuning
-from lever_grpo.policies.language.fused_decoder import FusedDecoder
-from lever_grpo.policies.language.kv_cache import KVCache
+from lever_grpo.models import tuning
+from lever_grpo.policies.language import packed_backend, packing
+from lever_grpo.policies.language.decoding import cuda_graph, token_sampler
+from lever_grpo.policies.language.decoding.fused_decoder import FusedDecoder
+from lever_grpo.policies.language.decoding.kv_cache import KVCache
 from lever_grpo.policies.language.packed_backend import PackedBackend
 from lever_grpo.policies.language.policy import Prompt
+from lever_grpo.training.memory.tracker import LiveBytes
 from tests.support import models
 from tests.support.commands import read_lines
 from tests.support.language import Actor, fix_logits, gradient, perturbed, prompts_of

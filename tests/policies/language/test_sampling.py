@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from lever_grpo.policies.language import tuning
+from lever_grpo.models import tuning
 from tests.support.language import Actor, fix_logits, prompts_of
 from tests.support.models import END_OF_TEXT, END_OF_TURN
 

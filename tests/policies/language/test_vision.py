@@ -8,11 +8,11 @@ import torch
 import transformers
 
 from lever_grpo.core.rollouts import Rollout
-from lever_grpo.data.conversations import chat_row
+from lever_grpo.data.chat.conversations import chat_row
 from lever_grpo.data.pictures import Picture
+from lever_grpo.models.vision.families import part_of
 from lever_grpo.policies.language.hf_backend import HFBackend
 from lever_grpo.policies.language.packed_backend import PackedBackend
-from lever_grpo.policies.language.vision.families import part_of
 from lever_grpo.recipes.model_source import ModelSource
 from tests.support import vision
 from tests.support.commands import composed

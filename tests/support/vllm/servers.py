@@ -11,8 +11,8 @@ import psutil
 import torch
 import transformers
 
-from lever_grpo.samplers.vllm.process import ServerProcess
-from lever_grpo.samplers.vllm.requirements import Requirements
+from lever_grpo.engine.vllm.process import ServerProcess
+from lever_grpo.engine.vllm.requirements import Requirements
 from tests.support.commands import composed
 from tests.support.vllm.http import JsonServer
 from tests.support.vllm.stand_in import StandIn

@@ -1,0 +1,1 @@
+"""Conversations as other trainers' files hold them."""

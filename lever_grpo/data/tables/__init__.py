@@ -1,0 +1,1 @@
+"""Reading records from files, folders and data sets."""

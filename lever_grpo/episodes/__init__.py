@@ -1,0 +1,1 @@
+"""Making rollouts with a sampler, tools and environments, and rewarding them."""

@@ -1,0 +1,1 @@
+"""Calling a language model's reward functions, judges and reward models."""

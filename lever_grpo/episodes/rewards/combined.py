@@ -1,0 +1,124 @@
+"""Combining reward functions into one result for each completion, and reading completions."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from lever_grpo.config.functions import find
+from lever_grpo.config.language import Functions
+from lever_grpo.core.rollouts import RewardResult
+from lever_grpo.data.chat.conversations import with_thought
+from lever_grpo.episodes.rewards.batch import RewardBatch, completion_messages
+from lever_grpo.episodes.rewards.functions import Reward, RewardFunction, Skipped
+from lever_grpo.episodes.rewards.retries import RetriedFunction
+from lever_grpo.episodes.rewards.verl import from_verl, is_verl_function
+from lever_grpo.errors import UserError
+
+# For each completion, whether its prompt ends in a `<think>` that the chat template wrote.
+InThought = Sequence[bool] | None
+
+
+class Rewards:
+    """The weighted sum of the reward functions that `reward.functions` names."""
+
+    def __init__(self, settings: Functions, built_in: Mapping[str, Callable[..., Any]]) -> None:
+        self.settings = settings
+        self.functions: dict[str, RetriedFunction] = {}
+        self.own_functions: list[Callable[..., Any]] = []  # those that are not ours
+        for source in settings.functions:
+            name = reward_name(source)
+            if ":" not in source and name not in built_in:
+                raise UserError(
+                    f"reward.functions: {name} is neither FILE.py:FUNCTION, nor MODULE:FUNCTION, "
+                    f"nor hf:MODEL, nor one of: {', '.join(built_in)}."
+                )
+            if name in self.functions:
+                raise UserError(f"reward.functions has two functions named {name}. Rename one.")
+            function = built_in[source] if source in built_in else find(source)
+            if ":" in source or not function.__module__.startswith(("lever_grpo.", "functools")):
+                self.own_functions.append(function)
+            function = from_verl(function) if is_verl_function(function) else function
+            timeout = None if source == "judge" else settings.timeout  # the judge has its own
+            self.functions[name] = RetriedFunction(
+                RewardFunction(name, function, timeout), settings
+            )
+        weights = settings.weights or [1.0] * len(self.functions)
+        self.weights = dict(zip(self.functions, weights, strict=True))
+        # A reward model's logit says nothing of what is correct.
+        checkers = (source for source in settings.functions if not source.startswith("hf:"))
+        self.accuracy_names = settings.accuracy or list(map(reward_name, checkers))[:1]
+        if not set(self.accuracy_names) <= set(self.functions):
+            raise UserError(f"reward.accuracy must be null, or among: {', '.join(self.functions)}.")
+
+    def __call__(self, call: RewardBatch) -> tuple[list[list[RewardResult]], dict[str, list[Any]]]:
+        """Return each group's results, and the columns that the functions gave to `log_extra`."""
+        if self.settings.completions != "auto":
+            call = call.with_completions(as_text=self.settings.completions == "text")
+        logged: defaultdict[str, list[float]] = defaultdict(list)
+        rewards, extras = {}, {}
+        for name, function in self.functions.items():
+            scores = function(call)
+            rewards[name] = scores.rewards
+            extras.update(scores.extras)
+            for metric, value in scores.metrics:
+                logged[metric].append(value)
+        metrics = {name: fmean(values) for name, values in logged.items()}
+        groups = [{name: rewards[name][span] for name in rewards} for span in call.groups]
+        return [self._combine_group(group, metrics) for group in groups], extras
+
+    def _combine_group(
+        self, rewards: Mapping[str, Sequence[Reward]], metrics: Mapping[str, float]
+    ) -> list[RewardResult]:
+        """Combine one group's rewards, given by function name, into a result for each completion.
+
+        A function that returns None for the whole group does not apply to it. One that has a
+        weight and misses only some completions leaves those unscored.
+        """
+        if any(isinstance(values[0], Skipped) for values in rewards.values()):
+            return [
+                RewardResult(None, metrics=metrics) for _ in zip(*rewards.values(), strict=True)
+            ]
+        applicable = [name for name in rewards if set(rewards[name]) != {None}]
+        weighted = [name for name in applicable if self.weights[name]]
+        accuracy_name = next((name for name in self.accuracy_names if name in applicable), "")
+        results = []
+        for values in zip(*rewards.values(), strict=True):
+            pairs = zip(rewards, values, strict=True)
+            terms = {name: value for name, value in pairs if isinstance(value, float)}
+            if not weighted or not set(weighted) <= set(terms):
+                results.append(RewardResult(None, metrics=metrics))
+                continue
+            total = sum(self.weights[name] * terms[name] for name in weighted)
+            correct = accuracy_name in terms and terms[accuracy_name] >= self.settings.correct_at
+            results.append(RewardResult(total, correct, terms, metrics))
+        return results
+
+
+def reward_name(source: str) -> str:
+    """Return the name that a function of `reward.functions` has in metrics and settings."""
+    return re.split("[:/]", source.rstrip("/"))[-1]
+
+
+def full_texts(completions: Sequence[Any], in_thought: InThought = None) -> list[str]:
+    """Return each completion's text, with `<think>` in front if its prompt ended in that tag."""
+    pairs = zip(completions, in_thought or [False] * len(completions), strict=True)
+    replies = ((completion_messages(completion)[-1], opened) for completion, opened in pairs)
+    return [
+        "<think>" * (opened and "reasoning_content" not in x) + with_thought(x)
+        for x, opened in replies
+    ]
+
+
+def block(tag: str, text: str) -> re.Match[str] | None:
+    """Find the first `<tag>...</tag>` in a text. The match's group 1 is its content."""
+    # Trying only the first opening tag keeps this linear. If it is never closed, no later one is.
+    start = max(text.find(f"<{tag}>"), 0)
+    return re.compile(f"<{tag}>(.*?)</{tag}>", re.S).match(text, start)
+
+
+def strip_thinking(completions: Sequence[Any], in_thought: InThought) -> list[str]:
+    """Return each completion's text after its last `</think>`, without any unfinished thinking."""
+    texts = full_texts(completions, in_thought)
+    return [text.rpartition("</think>")[2].partition("<think>")[0].strip() for text in texts]

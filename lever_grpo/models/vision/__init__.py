@@ -1,0 +1,1 @@
+"""Vision-language families, and the processing of their media."""

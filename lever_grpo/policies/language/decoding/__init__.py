@@ -1,0 +1,1 @@
+"""What the backends generate tokens with."""

@@ -1,1 +1,0 @@
-"""The selector: a small network that picks few-shot demonstrations from a bank."""

@@ -1,0 +1,1 @@
+"""Turning messages into tokens, and tokens back into messages."""

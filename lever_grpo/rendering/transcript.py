@@ -1,0 +1,58 @@
+"""An episode's tokens as they grow, turn by turn, into a rollout."""
+
+from lever_grpo.core.episodes import Episode
+from lever_grpo.core.rollouts import Rollout
+from lever_grpo.rendering.context import Context
+from lever_grpo.rendering.renderer import Rendered
+
+
+class Transcript:
+    """The policy's replies and the observations between them. Nothing in it is ever rewritten."""
+
+    def __init__(self, prompt: Context, is_examples_prompt: bool) -> None:
+        self.context = prompt  # all that the policy has read and written
+        self.observations: list[range] = []  # as indices into the actions
+        self._prompt = prompt
+        self._contexts = [] if is_examples_prompt else [(0, prompt)]
+        self._loss_mask: list[bool] = []
+        self._log_probs: list[float] = []
+        self._policy_log_probs: list[float] = []
+        self._weights_version: int | None = None
+
+    @property
+    def length(self) -> int:
+        """The number of tokens after the prompt, with the observations' images expanded."""
+        return self.context.length - self._prompt.length
+
+    def add_reply(self, reply: Rollout) -> None:
+        """Append a turn of the policy's."""
+        self.context += Context.of(Rendered(tokens=reply.actions))
+        self._loss_mask += reply.loss_mask
+        self._log_probs += reply.log_probs or ()
+        self._policy_log_probs += reply.policy_log_probs
+        self._weights_version = reply.weights_version
+
+    def add_observation(self, observation: Context) -> None:
+        """Append what the environment wrote, up to where the policy's next turn begins."""
+        start, count = len(self._loss_mask), len(observation.tokens)
+        self.context += observation
+        self.observations.append(range(start, start + count))
+        self._loss_mask += [False] * count
+        self._log_probs += [0.0] * count
+        self._policy_log_probs += [0.0] * count
+        if observation.media:
+            self._contexts.append((start + count, self.context))
+
+    def rollout(self, truncated: bool = False, episode: Episode | None = None) -> Rollout:
+        """Return the whole as one rollout. It has log-probs if its replies were sampled."""
+        is_sampled = len(self._log_probs) == len(self._loss_mask)
+        return Rollout(
+            actions=self.context.tokens[len(self._prompt.tokens) :],
+            truncated=truncated,
+            log_probs=tuple(self._log_probs) if is_sampled else None,
+            policy_log_probs=tuple(self._policy_log_probs) if is_sampled else (),
+            loss_mask=tuple(self._loss_mask),
+            weights_version=self._weights_version,
+            contexts=tuple(self._contexts),
+            episode=episode,
+        )

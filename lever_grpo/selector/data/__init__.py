@@ -1,0 +1,1 @@
+"""The selector's rows, embeddings and stored groups."""

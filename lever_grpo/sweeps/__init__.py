@@ -1,0 +1,1 @@
+"""What a sweep records, which of its arms differ, and how they compare."""

@@ -1,0 +1,216 @@
+"""A comparison in words: its verdict, what each unresolved arm lacks, and its caveats."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from lever_grpo.core.estimates import is_share
+from lever_grpo.sweeps.comparison.arms import Arm
+from lever_grpo.sweeps.comparison.design import looks
+from lever_grpo.sweeps.comparison.inference import Answer
+from lever_grpo.sweeps.comparison.table import ArmResult, Comparison
+
+_ROOM = 3  # margins: with less to the end of the score's range, the end is named
+_SPLIT_NAMES = {"val": "validation", "test": "test"}
+
+
+def verdict(comparison: Comparison) -> str:
+    """Name the best arm that clearly differs, count the answers, and count the runs in trouble."""
+    (base, *others), scores = comparison.rows, comparison.scores
+    assert base.mean is not None
+    counts = Counter(row.answer for row in others)
+    margin = f"{comparison.design.margin:g}{scores.unit}"
+    clear = {
+        row.arm.name: row.difference
+        for row in others
+        if row.difference and row.answer in ("better", "worse")
+    }
+    if not others:
+        sentences = [f"There is one arm, with {scores.metric} {scores.format_estimate(base.mean)}."]
+    elif clear:
+        name, best = max(clear.items(), key=lambda item: item[1].mean)
+        size = f"{scores.format_estimate(best.interval, signed=True)}{scores.unit}"
+        sentences = [f"{name} is {best.answer} than {base.arm.name}: {size} of {scores.metric}."]
+    elif counts["not comparable"] == len(others):
+        sentences = [f"The arms can't be compared: their {scores.metric} is defined differently."]
+    elif counts["the same"] == len(others):
+        subject = "Every arm" if len(others) > 1 else others[0].arm.name
+        sentences = [f"{subject} is the same as {base.arm.name}, within {margin}."]
+    elif len(others) == 1:
+        sentences = [f"{others[0].arm.name} is unresolved against {base.arm.name}."]
+    else:
+        sentences = [f"No arm has been found better or worse than {base.arm.name}."]
+    if len(others) > 1 and counts["the same"] < len(others):
+        answers: tuple[Any, ...] = (*get_args(Answer), "not comparable")
+        tally = ", ".join(f"{counts[x]} {x}" for x in answers if counts[x])
+        tally = tally.replace("the same", f"the same within {margin}")
+        sentences.append(f"Of the {len(others)} arms beside it: {tally}.")
+    troubled = sum(len(arm.troubles) for arm in comparison.arms)
+    if troubled:
+        sentences.append(
+            f"{_count(troubled, 'run')} stopped, crashed, collapsed or gamed the reward."
+        )
+    if missing := sum(len(seeds) for x in comparison.sweeps for seeds in x.missing().values()):
+        planned = sum(len(sweep.jobs) for sweep in comparison.sweeps)
+        sentences.append(f"{missing} of the {planned} jobs have not run.")
+    return " ".join(sentences)
+
+
+def warnings(comparison: Comparison) -> list[str]:
+    """Return what a reader must not miss: runs in trouble or left out, and a ceiling or floor."""
+    sentences = [_troubles(arm) for arm in comparison.arms if arm.troubles]
+    stopped = {run.path for arm in comparison.arms for run in arm.lost.values() if run.stop_code}
+    sentences += [
+        f"Left out: {path.name}, {reason}"
+        for path, reason in comparison.excluded.items()
+        if path not in stopped
+    ]
+    sentences += [
+        f"{arm} has not run on seed {', '.join(map(str, seeds))}. The same command continues it."
+        for sweep in comparison.sweeps
+        for arm, seeds in sweep.missing().items()
+    ]
+    return [*sentences, *_divergence(comparison), *_lack_of_room(comparison), *_biases(comparison)]
+
+
+def advice(comparison: Comparison) -> list[str]:
+    """Return a sentence for each unresolved arm, on what it lacks."""
+    unresolved = [row for row in comparison.rows if row.answer == "unresolved"]
+    sentences = [f"{row.arm.name} is unresolved: {_limit(row)}." for row in unresolved]
+    if not comparison.design.max_seeds and any("seed" in needs(row) for row in unresolved):
+        sentences.append("With sweep.max_seeds=12, a sweep adds seeds to its unresolved arms.")
+    if any("examples" in needs(row) for row in unresolved):
+        sentences.append(_how_to_get_examples(comparison))
+    return sentences
+
+
+def needs(row: ArmResult) -> str:
+    """Say about how many more seeds or examples would resolve an arm, or return nothing."""
+    if row.answer != "unresolved" or row.has_lost_runs or row.difference is None:
+        return ""
+    noise = row.difference.noise
+    if noise.seeds < 2:
+        return "2 more seeds"
+    if (size := row.difference.size_needed()) is None:
+        return "a wider margin"
+    seeds, examples = size[0] - noise.seeds, int(float(f"{size[1] - noise.examples:.2g}"))
+    parts = {"more seed": seeds, "more example": examples}
+    return " and ".join(_count(count, noun) for noun, count in parts.items() if count)
+
+
+def method(comparison: Comparison) -> list[str]:
+    """Return the sentences that say what was measured, and what the intervals allow for."""
+    scores, design = comparison.scores, comparison.design
+    splits = " and ".join(_SPLIT_NAMES[split] for split in scores.splits)
+    splits += f" ({scores.set_name})" if scores.set_name else ""
+    allowed = "the number of arms"
+    if design.max_seeds and design.look_count > 1:
+        *early, last = looks(design.max_seeds)
+        allowed += f" and for looking at {', '.join(map(str, early))} and {last} seeds"
+    sentences = [
+        f"This is {scores.metric} on {len(scores.examples):,} {splits} examples. The 95% intervals "
+        f"allow for seeds and examples, and those of differences also for {allowed}.",
+        f"The keys that differ: {', '.join(comparison.keys) or 'none'}.",
+    ]
+    if levels := comparison.reference_levels:
+        listed = ", ".join(f"{name} {scores.format(level)}" for name, level in levels.items())
+        sentences.append(f"On the same examples: {listed}.")
+    if len(comparison.arms) > 1 and not any(comparison.areas.values()):
+        sentences.append("No validation curve has a point between its ends. Lower grpo.eval_every.")
+    return sentences
+
+
+def _how_to_get_examples(comparison: Comparison) -> str:
+    """List those ways to more held-out evidence that the runs have not used."""
+    scores, config = comparison.scores, comparison.runs[0].config
+    cap, test_rows = config["data"]["max_test"], sum(x == "test" for x, _ in scores.examples)
+    is_capped = test_rows == (config["data"]["max_split_test"] if cap == "auto" else cap)
+    ways = {
+        "data.max_test=null takes every test row.": is_capped,
+        "Give data.test more rows.": not is_capped,
+        "checkpoint.metric=last lets the validation rows count too.": scores.val_has_chosen,
+        "eval.samples=8 scores each row with less noise.": "@" not in scores.metric,
+    }
+    return " ".join(filter(ways.get, ways))
+
+
+def _limit(row: ArmResult) -> str:
+    if row.has_lost_runs:
+        whose = "its" if row.arm.lost else "the baseline's"
+        lost = row.arm.lost or row.baseline.lost
+        if all(run.stop_code for run in lost.values()):
+            return f"{whose} stopped runs have no score. doctor.on_fault=warn lets them finish"
+        return f"{whose} unfinished runs have no score. Mend their cause, and run them again"
+    if row.difference and row.difference.noise.seeds < 2:
+        return "one seed says nothing of the noise between seeds. Run three or more"
+    lack = needs(row)
+    limits = " and ".join(noun + "s" for noun in ("seed", "example") if noun in lack)
+    if not limits:
+        return "no feasible number of seeds or examples would do, so it needs a wider sweep.margin"
+    return f"{limits} are the limit. About {lack} would do"
+
+
+def _troubles(arm: Arm) -> str:
+    listed = ", ".join(f"seed {seed} {trouble}" for seed, trouble in arm.troubles.items())
+    if len(arm.troubles) == len(arm.ended) > 1 and len(kinds := {*arm.troubles.values()}) == 1:
+        listed = f"every seed {kinds.pop()}"
+    counted = " The mean includes those that finished." * any(x in arm.runs for x in arm.troubles)
+    return f"In {arm.name}, {listed}.{counted}"
+
+
+def _divergence(comparison: Comparison) -> Iterator[str]:
+    """Yield a sentence if runs were warned of divergence, and finished all the same."""
+    if names := [
+        arm.name
+        for arm in comparison.arms
+        if any("diverged" in run.finding_codes for run in arm.runs.values())
+    ]:
+        yield (
+            f"The doctor warned of divergence in {' and '.join(names)}, as their reports explain. "
+            "Their scores count, but a longer run may not hold them."
+        )
+
+
+def _lack_of_room(comparison: Comparison) -> Iterator[str]:
+    """Yield a sentence if the arms are at the ceiling, at the floor, or where they started."""
+    scores, margin = comparison.scores, comparison.design.margin
+    means = [row.mean.mean for row in comparison.rows if row.mean and row.is_comparable]
+    levels = comparison.reference_levels
+    if len(means) < 2:
+        return
+    if is_share(scores.metric) and means[0] > 100 - _ROOM * margin:
+        yield (
+            f"The baseline is near the ceiling, at {scores.format(means[0])}, so no arm has room "
+            "to be much better. Use harder data or fewer steps."
+        )
+    elif is_share(scores.metric) and means[0] < _ROOM * margin:
+        yield (
+            f"The baseline is near the floor, at {scores.format(means[0])}, so no arm has room "
+            "to be much worse. Use easier data or more steps."
+        )
+    elif levels and all(abs(mean - [*levels.values()][-1]) < margin for mean in means):
+        yield (
+            "Every arm ends within the margin of where its last stage began, so the settings had "
+            "little to act on. Use more steps or a higher learning rate."
+        )
+
+
+def _biases(comparison: Comparison) -> Iterator[str]:
+    scores = comparison.scores
+    if "val" in scores.splits and scores.val_has_chosen:
+        yield (
+            "These validation rows also chose each run's checkpoint, which flatters noisy arms, "
+            "and makes an arm that only does harm tie with its start."
+        )
+    if names := [row.arm.name for row in comparison.rows if not row.is_comparable]:
+        yield (
+            f"The {scores.metric} of {' and '.join(names)} is defined differently from the "
+            "baseline's, by other code, models or settings, so no difference is given."
+        )
+    is_unknown = not all(run.identity for run in comparison.runs)
+    if is_unknown and scores.metric == "reward" and "reward." in " ".join(comparison.keys):
+        yield "The arms' rewards are defined differently, so this ranks nothing."
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,1 +1,0 @@
-"""The task of selecting few-shot demonstrations, rewarded by a frozen reader's answers."""

@@ -1,0 +1,1 @@
+"""The LightningModules, their data and their callbacks."""

@@ -1,0 +1,184 @@
+"""Where a GRPO step's groups come from: fresh rollouts with their rewards, or stored groups."""
+
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import cached_property, partial
+
+from lever_grpo.algorithm import is_live, overlong_penalty
+from lever_grpo.core.rollouts import OVERLONG, Example, Group, RewardResult, Rollout
+from lever_grpo.core.seeds import derive_seed, random_for
+from lever_grpo.runs.context import RunContext
+from lever_grpo.runtime import console, ranks
+from lever_grpo.training.plan import Batch, Epochs, Plan
+
+Timer = Callable[[str], AbstractContextManager[None]]
+
+
+class GroupCollector:
+    """Plans GRPO's batches, and gets the rewarded groups of each.
+
+    Ranks share the sampling and the rewards, and each ends up with every group. So advantages,
+    denominators and the choice of what to resample are the same on all of them.
+    """
+
+    def __init__(self, context: RunContext, timed: Timer) -> None:
+        self.context, self.task, self.config = context, context.task, context.config
+        self.seed, self.settings = context.config.seed, context.config.grpo
+        self.timed = timed
+        self.max_staleness: int = getattr(self.config.sampler, "max_staleness", 0)
+        # The rollouts that are sampled ahead, by their seed key. Only rank 0 has their future.
+        self._ahead: dict[object, Future[list[list[Rollout]]] | None] = {}
+
+    @cached_property
+    def stored_groups(self) -> list[Group]:
+        """The task's stored groups, which offline GRPO trains on."""
+        return self.task.stored_groups()
+
+    def plan(self, success_rates: Sequence[float] | None) -> Plan:
+        """Return the stage's batches: its epochs and then any online steps, up to `max_steps`."""
+        settings, online = self.settings, self.settings.mode == "online"
+        size, updates = settings.prompts_per_step, settings.updates_per_rollout
+        limit = settings.max_steps and settings.max_steps // updates
+        draw = partial(Epochs, size=size, seed=(self.seed, "grpo"), mix=self.config.tasks)
+        epochs = draw(
+            self.task.train if online else [group.example for group in self.stored_groups],
+            epochs=settings.epochs,
+            limit=limit,
+            online=online,
+            curriculum=self.config.curriculum,
+            success_rates=success_rates,
+        )
+        more = min(settings.online_steps // updates, (limit or sys.maxsize) - len(epochs))
+        if not more:
+            return Plan([epochs])
+        first = settings.epochs or 0
+        fresh = draw(self.task.train, epochs=None, limit=more, first_epoch=first, online=True)
+        return Plan([epochs, fresh])
+
+    def collect(self, plan: Plan, index: int) -> tuple[list[Group], int]:
+        """Return a batch's groups, and how many tied groups were replaced to get them.
+
+        Under `sampler.max_staleness`, the next batch's sampling starts as soon as the sampler is
+        free: before this one's rewards, unless those may call for more samples.
+        """
+        batch, resamples = plan[index], self.settings.resample_rounds > 0
+        used, start_next = set(batch.positions.tolist()), partial(self._start, plan, index + 1)
+        if batch.online:
+            examples = [self.task.train[i] for i in batch.positions]
+            groups = self.sample_groups(examples, (index, 0), None if resamples else start_next)
+        else:
+            groups = [self.stored_groups[i] for i in batch.positions]
+        replaced = 0
+        for attempt in range(1, self.settings.resample_rounds + 1):
+            positions = self._replacements(groups, batch, used, (index, attempt))
+            if not positions:
+                break
+            new_groups = self._groups_at(list(positions.values()), batch.online, (index, attempt))
+            for slot, group in zip(positions, new_groups, strict=True):
+                groups[slot] = group
+            replaced += len(positions)
+        if resamples:
+            start_next()
+        return groups, replaced
+
+    def success_rates(self) -> list[float]:
+        """Return each training example's share of correct rollouts, stored or freshly sampled."""
+        if self.settings.mode == "offline":
+            return [group.success for group in self.stored_groups]
+        examples, size = self.task.train, self.settings.prompts_per_step
+        rates: list[float] = []
+        with console.progress("Measuring difficulty", len(examples)) as advance:
+            for start in range(0, len(examples), size):
+                groups = self.sample_groups(examples[start : start + size], ("difficulty", start))
+                rates += [group.success for group in groups]
+                advance(len(groups))
+        return rates
+
+    def sample_groups(
+        self,
+        examples: Sequence[Example],
+        seed_key: object,
+        after_sampling: Callable[[], None] | None = None,
+    ) -> list[Group]:
+        """Sample and reward a group for each example. All randomness follows from `seed_key`."""
+        context, size = self.context, self.settings.full_group_size
+        examples, seeds = self._prompts_and_seeds(examples, seed_key)
+        slots = range(len(examples))
+
+        def sample(share: Sequence[int]) -> list[list[Rollout]]:
+            prompts = [examples[slot] for slot in share]
+            return context.runner.rollouts(prompts, size, [seeds[slot] for slot in share])
+
+        def reward(share: Sequence[int]) -> list[list[RewardResult]]:
+            prompts, groups = [examples[i] for i in share], [rollouts[i] for i in share]
+            return self.task.compute_rewards(prompts, groups, [seeds[i] for i in share])
+
+        with self.timed("sample"):
+            if seed_key in self._ahead:
+                future = self._ahead.pop(seed_key)
+                rollouts = ranks.on_rank_zero(lambda: future.result() if future else [])
+            else:
+                with context.sampling():
+                    rollouts = context.split_sampling(sample, slots)
+            if after_sampling:
+                after_sampling()
+        with self.timed("reward"):
+            split = context.split_sampling if context.runner.keeps_state else ranks.split
+            results = split(reward, slots)
+        if self.settings.overlong_share and self.config.task == "language":
+            results = [list(map(self._penalised, *x)) for x in zip(rollouts, results, strict=True)]
+        return [Group(*parts) for parts in zip(examples, rollouts, results, strict=True)]
+
+    def _penalised(self, rollout: Rollout, result: RewardResult) -> RewardResult:
+        """Add the penalty for an overlong answer to a training reward."""
+        if result.reward is None:
+            return result
+        limit = self.context.policy.max_actions
+        # An episode's observations count toward the limit too.
+        penalty = overlong_penalty(
+            len(rollout.actions), limit, self.settings.overlong_share * limit
+        )
+        terms = {**result.terms, OVERLONG: penalty}
+        return replace(result, reward=result.reward + penalty, terms=terms)
+
+    def _start(self, plan: Plan, index: int) -> None:
+        """Start sampling a batch in the background, if the plan has it and staleness is allowed."""
+        if not self.max_staleness or index == len(plan):
+            return
+        examples = [self.task.train[i] for i in plan[index].positions]
+        examples, seeds = self._prompts_and_seeds(examples, (index, 0))
+        # The weights age by one more step before these rollouts are trained on.
+        with self.context.sampling((self.max_staleness - 1) * self.settings.updates_per_rollout):
+            start, size = self.context.runner.start_rollouts, self.settings.full_group_size
+            self._ahead = {(index, 0): start(examples, size, seeds) if ranks.rank() == 0 else None}
+
+    def _prompts_and_seeds(
+        self, examples: Sequence[Example], seed_key: object
+    ) -> tuple[list[Example], list[int]]:
+        """Return the examples as they are shown this time, and the seed of each one's rollouts."""
+        shown = [self.task.augment(example, (seed_key, i)) for i, example in enumerate(examples)]
+        return shown, [derive_seed(self.seed, "sample", seed_key, i) for i in range(len(shown))]
+
+    def _groups_at(self, positions: list[int], online: bool, seed_key: object) -> list[Group]:
+        """Return fresh groups for these training examples, or else these stored groups."""
+        if online:
+            return self.sample_groups([self.task.train[i] for i in positions], seed_key)
+        return [self.stored_groups[i] for i in positions]
+
+    def _replacements(
+        self, groups: list[Group], batch: Batch, used: set[int], seed_key: object
+    ) -> dict[int, int]:
+        """Map each tied group's slot to an unused example of its task, and add that to `used`."""
+        rng, positions = random_for(self.seed, "resample", seed_key), {}
+        for slot, group in enumerate(groups):
+            if is_live(group.rewards):
+                continue
+            eligible = batch.eligible[group.example.task]
+            drawn = rng.choice(eligible, min(len(eligible), len(used) + 1), replace=False).tolist()
+            if unused := [position for position in drawn if position not in used]:
+                positions[slot] = unused[0]
+                used.add(unused[0])
+        return positions
