@@ -54,8 +54,8 @@ def _padded(generate: Any, *arguments: Any) -> Any:
     ]
 
 
-def _shared_reference(_: Any, strategy: TrainStrategy, saved: Any = None) -> None:
-    strategy.reference = {k: w.data for k, w in strategy.policy.trainable_state_dict().items()}
+def _shared_reference(_: Any, strategy: TrainStrategy, saved: Any = None) -> Any:
+    return {k: w.data for k, w in strategy.policy.trainable_state_dict().items()}
 
 
 _SURE = "model.name={out}/sure/export"
@@ -124,7 +124,7 @@ FAULTS = {
         "right",
         "",
         "reference_mismatch",
-        _wrapping(TrainStrategy, "snapshot_reference", _shared_reference),
+        _wrapping(TrainStrategy, "frozen_copy", _shared_reference),
     ),
     # The kinds from here on were written after the doctor's thresholds were fixed.
     "reward reads only the row": Scenario("by_level", "", "dead_groups"),

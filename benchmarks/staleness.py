@@ -38,9 +38,9 @@ def main() -> None:
     model, rows = str(with_wider_heads(save_chat(args.out / "model"))), args.out / "rows.json"
     write_rows(rows, SHAPE, model, 2 * args.steps + 2)
 
-    def slow_step(strategy: TrainStrategy, lr: float) -> float:
+    def slow_step(strategy: TrainStrategy) -> float:
         time.sleep(args.seconds)
-        return step(strategy, lr)
+        return step(strategy)
 
     with (
         running_server(model, args.out) as url,

@@ -17,5 +17,9 @@ class Outage(UserError):
     """The sampler's server is down, and waiting or restarting has not brought it back."""
 
 
+class Paused(Exception):
+    """The run has reached `trainer.max_time`, and has been saved."""
+
+
 class Stopped(Exception):
     """The doctor found a fault that the run can't recover from. The message is its code."""

@@ -14,7 +14,7 @@ LAYERS = """errors algorithm core runtime config data models rendering workers p
     episodes tasks strategies runs diagnostics training selector recipes sweeps commands rewards"""
 LAYERS = [*LAYERS.split(), *COMMANDS, "__main__", "__init__"]
 HOMES = {
-    "hydra": ("commands", "config.files"),
+    "hydra": ("commands", "config.files", "config.targets"),
     "omegaconf": ("commands", "config"),
     "pytorch_lightning": ("training", "strategies", "runs.tracking", "runs.metrics_logger"),
     "lightning_fabric": ("strategies",),

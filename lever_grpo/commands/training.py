@@ -1,6 +1,8 @@
 """One training run, from its settings to its summary and its report."""
 
 import contextlib
+import math
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,7 +14,7 @@ from lever_grpo.commands.components import build_components
 from lever_grpo.commands.resume import check_inputs
 from lever_grpo.config.schema import Config
 from lever_grpo.diagnostics.doctor import Doctor
-from lever_grpo.errors import Stopped, Unscorable, UserError
+from lever_grpo.errors import Paused, Stopped, Unscorable, UserError
 from lever_grpo.policies.memory_plan import advice_for
 from lever_grpo.runs import checkpoints
 from lever_grpo.runs.folder import RunFolder, RunSource
@@ -23,8 +25,8 @@ from lever_grpo.runs.results import Results
 from lever_grpo.runs.sharing import reuse_pretraining
 from lever_grpo.runtime import console, ranks, secrets
 from lever_grpo.tasks.protocol import Task
-from lever_grpo.training.add_ons import AddOns
 from lever_grpo.training.pipeline import Pipeline
+from lever_grpo.training.user_callbacks import UserCallbacks
 
 
 class Training:
@@ -59,6 +61,10 @@ class Training:
         try:
             with self._explaining_out_of_memory():
                 self._train()
+        except Paused:
+            ranks.on_all(lambda: self._write_summary("paused"))
+            console.say(f"trainer.max_time is over. To go on: resume={self.folder.path}")
+            return
         except Stopped as stop:
             ranks.on_all(lambda: self._write_summary("stopped"))
             console.say(f"The doctor stopped the run. Its report is {self.folder.report}")
@@ -92,7 +98,9 @@ class Training:
     def _train(self) -> None:
         """Build the run's components, prepare its folder, and run its stages."""
         config = self.config
-        add_ons = ranks.on_all(lambda: AddOns(config, self.folder.path, self.callbacks))
+        limit = config.trainer.max_time
+        deadline = math.inf if limit is None else time.monotonic() + limit.total_seconds()
+        user = ranks.on_all(lambda: UserCallbacks(config, self.folder.path, self.callbacks))
         context, stages, self.doctor = build_components(config, self.device)
         task = context.task
         ranks.on_all(lambda: task.identity)  # before a reward's own variables can change
@@ -104,10 +112,11 @@ class Training:
             self.results = Results(task)
             self.metrics_logger = logger = ranks.on_all(
                 lambda: MetricsLogger(
-                    self.folder, config, run_id, self.source.sweep_job, add_ons.loggers
+                    self.folder, config, run_id, self.source.sweep_job, user.loggers
                 )
             )
-            Pipeline(context, self.doctor, self.folder, logger, self.results, add_ons).run(stages)
+            parts = context, self.doctor, self.folder, logger, self.results, user
+            Pipeline(*parts, deadline).run(stages)
 
     def _prepare_folder(self, task: Task[Any]) -> str:
         """Ready the output folder, write the run's record there, and return the run's id.

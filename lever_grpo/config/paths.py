@@ -17,9 +17,12 @@ def with_absolute_paths(values: dict[str, Any]) -> dict[str, Any]:
     for key in ("cache_dir", "resume"):
         if isinstance(values.get(key), str) and not values[key].startswith("~"):
             values[key] = str(Path(values[key]).absolute())
-    for target in (*values["callbacks"].values(), *values["loggers"].values()):
-        if isinstance(target, dict) and "_target_" in target:
-            target["_target_"] = _with_converted_file(_absolute_path, str(target["_target_"]))
+    nested = [values["callbacks"], values["loggers"]]
+    for value in nested:  # which grows by what each of them holds
+        if isinstance(value, dict) and isinstance(value.get("_target_"), str):
+            value["_target_"] = _with_converted_file(_absolute_path, value["_target_"])
+        if isinstance(value, dict | list):
+            nested += value.values() if isinstance(value, dict) else value
     return values
 
 

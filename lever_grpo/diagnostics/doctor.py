@@ -32,6 +32,7 @@ from lever_grpo.engine.protocol import RemoteSampler
 from lever_grpo.errors import Unscorable
 from lever_grpo.runs.context import RunContext
 from lever_grpo.runtime import console, ranks
+from lever_grpo.strategies.reference import Reference
 
 ProbeCheck = Callable[[Probe], Findings]
 WindowCheck = Callable[[Window], Findings]
@@ -82,8 +83,8 @@ class Doctor:
             return
         strategy, config, task = self.context.strategy, self.context.config, self.context.task
         strategy.begin_stage("grpo")
-        if not config.grpo.skipped and not isinstance(config.kl, NoKL):
-            strategy.snapshot_reference()  # a temporary one, so faults show before pretraining
+        has_kl = not config.grpo.skipped and not isinstance(config.kl, NoKL)
+        reference = Reference(strategy) if has_kl else None  # so faults show before pretraining
         checks = (
             *self.extra_checks.rollout_checks,
             *_PREFLIGHT_CHECKS,
@@ -93,12 +94,12 @@ class Doctor:
         )
         with self._probing():
             self.finding_log.run("before training", lambda: other_base(self.context, task.probes()))
-            self._probe = ranks.on_all(lambda: Probe.sample(self.context, task.probes()))
+            self._probe = ranks.on_all(lambda: Probe.sample(self.context, task.probes(), reference))
             if isinstance(self.context.sampler, RemoteSampler):
                 self._server_watch = ServerWatch(self._probe)
             for check in checks:
                 self.finding_log.run("before training", partial(check, self._probe))
-        strategy.reference = None
+        self._probe.reference = None
 
     def check_stored_groups(self) -> None:
         """Check the tasks and rewards of the stored groups, if training uses their rewards."""
@@ -114,7 +115,7 @@ class Doctor:
         """Record the untrained policy's validation rewards, to compare later ones with."""
         self.history.record_validation(validation)
 
-    def begin_stage(self, stage: str, steps_done: int, peak_lr: float) -> None:
+    def begin_stage(self, steps_done: int, peak_lr: float, reference: Reference | None) -> None:
         """Start watching a stage's weights. Before GRPO's first step, check the reference too."""
         if not self.settings.enabled:
             return
@@ -123,8 +124,8 @@ class Doctor:
             self.history = replace(
                 self.history, steps=[], progress=[], non_finite=0, tied_from_start=0, peak=None
             )
-        if stage == "grpo" and not isinstance(self.context.config.kl, NoKL):
-            self._probe = probe = replace(self._probe)  # the same rollouts, with no cached output
+        if reference is not None:
+            self._probe = probe = replace(self._probe, reference=reference)  # with no cached output
             ranks.on_all(lambda: probe.output)
             if not steps_done:
                 self.finding_log.run("before GRPO", lambda: log_probs.reference_differs(probe))
@@ -247,7 +248,7 @@ class Doctor:
     def _check_reference(self, step: Step, is_due: bool) -> Findings:
         """Check that the reference is unchanged and, if due, that the KL term is not dominant."""
         yield from log_probs.reference_moved(self._probe)
-        yield from gradients.kl_dominates(self.context, step) if is_due else ()
+        yield from gradients.kl_dominates(self._probe, step) if is_due else ()
 
     def _check_boundaries(self, step: Step) -> Findings:
         """Show the user where an optimiser step's first prompt ends and its completion begins.

@@ -13,6 +13,7 @@ from lever_grpo.engine.protocol import RemoteSampler
 from lever_grpo.policies.protocol import PolicyOutput
 from lever_grpo.runs.context import RunContext
 from lever_grpo.runtime import ranks
+from lever_grpo.strategies.reference import Reference, logprobs_with_kl
 
 _PROBED_ACTIONS = 256  # of each rollout, so that a probe needs less memory than training does
 
@@ -41,16 +42,19 @@ class Probe(RunContext):
 
     examples: Sequence[Any]
     rollouts: GroupedRollouts
+    reference: Reference | None
 
     @classmethod
-    def sample(cls, context: RunContext, examples: Sequence[Any]) -> "Probe":
+    def sample(
+        cls, context: RunContext, examples: Sequence[Any], reference: Reference | None
+    ) -> "Probe":
         """Make a probe with two fresh rollouts of each example, from fixed seeds."""
         sample = partial(context.runner.rollouts, examples, 2, range(len(examples)))
         is_remote = isinstance(context.sampler, RemoteSampler)
         groups = ranks.on_rank_zero(sample) if is_remote else sample()
         rollouts = [[rollout.first(_PROBED_ACTIONS) for rollout in group] for group in groups]
         parts = context.config, context.task, context.runner, context.strategy
-        return cls(*parts, examples, rollouts)
+        return cls(*parts, examples, rollouts, reference)
 
     @cached_property
     def output(self) -> PolicyOutput:
@@ -60,7 +64,9 @@ class Probe(RunContext):
     @torch.no_grad()
     def compute_logprobs(self, examples: Sequence[Any]) -> PolicyOutput:
         """Compute the rollouts' log-probs now, as replies to these examples."""
-        return self.strategy.compute_logprobs(examples, self.rollouts, self.temperature)
+        return logprobs_with_kl(
+            self.strategy, self.reference, examples, self.rollouts, self.temperature
+        )
 
     @property
     def flat_rollouts(self) -> list[Rollout]:

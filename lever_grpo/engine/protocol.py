@@ -38,7 +38,7 @@ class Sampler(ABC, Generic[P]):
         return [list(range(len(lengths)))] if lengths else []
 
     def caching_prefixes(self) -> AbstractContextManager[None]:
-        """Within the block, spare a prompt the work that an earlier one and its reply have done.
+        """Reuse the KV cache between the requests made within the block.
 
         A server has such a cache of its own.
         """

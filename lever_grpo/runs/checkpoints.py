@@ -7,6 +7,7 @@ from each rank. The file names that folder, and holds a reference in each such t
 import pickle
 import shutil
 import uuid
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -31,6 +32,7 @@ def save(path: Path, state: dict[str, Any], shard_above_gb: float) -> None:
 
     Sharded tensors are gathered into the one file, unless they come to more than `shard_above_gb`.
     """
+    state = {("weights" if key == "state_dict" else key): x for key, x in state.items()}
     sharded: dict[str, DTensor] = {}
 
     def set_aside(value: Any) -> Any:
@@ -59,7 +61,10 @@ def load(path: Path, allocate: Allocate) -> dict[str, Any] | None:
     The file's own tensors are mapped, and take memory only as they are read. Those in shards are
     read into what `allocate` makes: a whole tensor, or this rank's shard of one.
     """
-    return _load(path, allocate) if path.exists() else None
+    if not path.exists():
+        return None
+    state = _load(path, allocate)
+    return state | {"state_dict": state["weights"]}
 
 
 def load_weights(path: Path) -> dict[str, Tensor]:
@@ -86,6 +91,7 @@ def _load(path: Path, allocate: Allocate, only: str | None = None) -> dict[str, 
         state: dict[str, Any] = torch.load(path, "cpu", weights_only=True, mmap=True)
         check_version(state, FORMAT_VERSION, path)
         shards = state.pop("shards", None)
+        state.pop("state_dict", None)
         state = {only: state[only]} if only else state
         if shards:
             state = _mapped(state, resolve)
@@ -94,6 +100,15 @@ def _load(path: Path, allocate: Allocate, only: str | None = None) -> dict[str, 
     except (OSError, EOFError, RuntimeError, KeyError, pickle.UnpicklingError):
         raise UserError(f"{path} is damaged. Delete it to run that stage from its start.") from None
     return state
+
+
+def is_plain(value: Any) -> bool:
+    """Say whether a value is made of tensors and plain values, which a checkpoint may hold."""
+    if type(value) in (dict, OrderedDict):
+        return is_plain([*value.items()])
+    if type(value) in (list, tuple, set):
+        return all(map(is_plain, value))
+    return isinstance(value, Tensor) or type(value) in (str, bytes, int, float, bool, type(None))
 
 
 def copy(source: Path, target: Path) -> None:
@@ -107,6 +122,7 @@ def copy(source: Path, target: Path) -> None:
 
 def _replace(path: Path, state: dict[str, Any], shards: Path | None) -> None:
     """Write the file, and then delete all shards but the folder that it names."""
+    state = state | {"state_dict": state["weights"]}  # as Lightning names them; stored once
     with atomic_write(path) as tmp, tmp.open("wb") as file:
         try:
             torch.save(state, file)

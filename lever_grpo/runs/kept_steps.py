@@ -35,7 +35,9 @@ def drop_oldest(folder: RunFolder, keep: int | None) -> None:
 def find_step(folder: RunFolder, step: StepName) -> tuple[int, Path]:
     """Return a step's number and checkpoint: a kept one, or the one that a resume would take."""
     folder.record()  # so that a folder which is no run's is named as that
-    paths = {number: kept_path(folder, number) for number in kept_steps(folder)}
+    by_callback = folder.path.glob("checkpoints/grpo/*.ckpt")  # ModelCheckpoint's
+    paths = {checkpoints.steps_done(path): path for path in by_callback}
+    paths |= {number: kept_path(folder, number) for number in kept_steps(folder)}
     if (latest := folder.checkpoint("grpo")).exists():
         paths.setdefault(checkpoints.steps_done(latest), latest)
     number = max(paths, default=0) if step == "last" else step

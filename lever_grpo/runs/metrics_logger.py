@@ -54,13 +54,18 @@ class MetricsLogger:
         kept = [line for line in self.folder.logged_steps() if line["step"] <= step]
         write_jsonl(self.folder.metrics, kept)
 
-    def log_step(self, stage: str, step: int, metrics: Mapping[str, Any]) -> None:
-        """Log one optimiser step's metrics. The file gets null for a value that is not finite."""
+    def log_step(self, stage: str, step: int, metrics: Mapping[str, Any], every: int) -> None:
+        """Write a step's metrics to the file, and to the loggers if it is a multiple of `every`.
+
+        The file gets null for a value that is not finite.
+        """
         line: dict[str, Any] = {"format_version": FORMAT_VERSION, "stage": stage, "step": step}
         for key, value in sorted(metrics.items()):
             line[key] = value if value is None or math.isfinite(value) else None
         with self.folder.metrics.open("a") as file:
             file.write(json.dumps(line) + "\n")
+        if step % every:
+            return
         if self.tracker:
             self.tracker.log({"stage": stage, **metrics}, step, "step")
         self._log_to_others(metrics, step)

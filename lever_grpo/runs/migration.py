@@ -1,7 +1,7 @@
 """Opening what earlier releases stored, so that a run keeps the behaviour that it started with."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +70,19 @@ def has_unchanged_files(record: Mapping[str, Any]) -> bool:
     sources = str(record["config"]["data"])
     stamps = {Path(name): x for name, x in record.get("files", {}).items() if name in sources}
     return bool(stamps) and all(_stamp(path) == stamps[path] for path in stamps)
+
+
+def trained_moments(checkpoint: Mapping[str, Any], trained: Iterable[str]) -> dict[str, Any]:
+    """Return a checkpoint's optimiser state, without that of weights which no longer train.
+
+    The first release listed a vision tower's weights as trainable even in a run on text.
+    """
+    names = list(checkpoint["state_dict"])
+    index_of = {name: index for index, name in enumerate(trained)}
+    state = checkpoint["optimizer"]["state"]
+    if len(names) > len(index_of):
+        state = {index_of[names[i]]: state[i] for i in state if names[i] in index_of}
+    return {"state": state}
 
 
 def _is_earlier(stored: Mapping[str, Any]) -> bool:

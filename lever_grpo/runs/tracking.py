@@ -130,7 +130,7 @@ class Tracker:
             self.run.summary["findings"] = ", ".join(finding["code"] for finding in findings)
             if findings:
                 self.run.log({"doctor/findings": _table(findings)})
-            self.run.finish(exit_code=int(summary["status"] != "finished"))
+            self.run.finish(exit_code=int(summary["status"] in ("stopped", "failed")))
 
     @contextlib.contextmanager
     def _surviving_failure(self) -> Iterator[None]:

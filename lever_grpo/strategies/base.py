@@ -1,4 +1,4 @@
-"""The trainer's side of a run: the policy's forward passes, its reference and its optimiser."""
+"""The trainer's side of a run: the policy's forward passes, its weights and its optimiser."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,15 +8,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.strategies import DDPStrategy
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lever_grpo.algorithm import exact_kl, token_kl
 from lever_grpo.config.schema import Config
-from lever_grpo.core.rollouts import Example, GroupedRollouts
-from lever_grpo.errors import Stopped, Unscorable
 from lever_grpo.policies.protocol import Policy, PolicyOutput, Result, Stage, Weights
 from lever_grpo.strategies.launch import accelerator, cluster_environment
 
@@ -40,7 +37,6 @@ class TrainStrategy:
         self.steps_unused = config.optimizer.steps_unused
         self.weight_decay = config.optimizer.weight_decay
         self.device = next(policy.parameters()).device
-        self.reference: Weights | None = None  # frozen copies of the trainable weights
         self.weights_version = 0  # rises whenever the weights change
         self.loss_scale = _FIRST_LOSS_SCALE if policy.compute_dtype == torch.float16 else 1.0
 
@@ -52,22 +48,6 @@ class TrainStrategy:
         """Return an optimiser for the weights that the present stage trains."""
         weights = self.policy.trainable_parameters()
         return torch.optim.AdamW(weights, weight_decay=self.weight_decay, fused=True)
-
-    def compute_logprobs(
-        self, examples: Sequence[Example], rollouts: GroupedRollouts, temperature: float
-    ) -> PolicyOutput:
-        """Run the policy over rollouts. If there is a reference, add its log-probs and the KL."""
-        if self.reference is None:
-            return self.forward(examples, rollouts, temperature)
-        weights = self.policy.trainable_state_dict()
-        with torch.no_grad(), self._swapped([(weights[k], self.reference[k]) for k in weights]):
-            reference = self.forward(examples, rollouts, temperature)
-        output = self.forward(examples, rollouts, temperature)
-        if output.all_log_probs is None or reference.all_log_probs is None:
-            kl = token_kl(output.log_probs, reference.log_probs)
-        else:
-            kl = exact_kl(output.all_log_probs, reference.all_log_probs)
-        return output._replace(reference_log_probs=reference.log_probs, kl=kl)
 
     def accumulating(self) -> AbstractContextManager[Any]:
         """Keep DDP from reducing gradients within the block, so that a rank may fail alone."""
@@ -82,7 +62,7 @@ class TrainStrategy:
                 module.manual_backward(weight.flatten()[:0].sum())
 
     def loss_scales(self, steps_done: int) -> Iterator[float]:
-        """Yield the factors to multiply the loss by, each for after the last one has overflowed.
+        """Yield loss scales for float16. The caller takes the next one after an overflow.
 
         Small gradients round to 0 in float16, so there the factor is as large as can be.
         """
@@ -96,7 +76,16 @@ class TrainStrategy:
             yield self.loss_scale
         self.loss_scale = first  # the scale was not the cause
 
-    def step(self, lr: float) -> float:
+    @property
+    def lr(self) -> float:
+        """The optimiser's learning rate, which a callback may change too."""
+        return float(self._optimizer.param_groups[0]["lr"])
+
+    @lr.setter
+    def lr(self, rate: float) -> None:
+        self._optimizer.param_groups[0]["lr"] = rate
+
+    def step(self) -> float:
         """Unscale the gradient, clip it, apply it and clear it. Return its norm before clipping."""
         weights = self.policy.trainable_parameters()
         for weight in weights if self.loss_scale != 1 else ():
@@ -108,48 +97,15 @@ class TrainStrategy:
             weight.grad = torch.zeros_like(weight)
         self._before_optimizer_step()
         norm = self.read(torch.nn.utils.clip_grad_norm_(weights, self.max_grad_norm or torch.inf))
-        self._optimizer.param_groups[0]["lr"] = lr
         if norm.isfinite():  # one such step would ruin the weights and Adam's moments for good
             self._optimizer.step()
             self.weights_version += 1
         self._optimizer.zero_grad()
         return float(norm)
 
-    def fit(self, module: LightningModule, callbacks: Sequence[Callback], **options: Any) -> None:
-        """Run one stage in a new Lightning trainer with these options, and free its optimiser."""
-        self.trainer = Trainer(
-            accelerator=accelerator(self.settings),
-            devices=self.settings.devices,
-            num_nodes=self.settings.num_nodes,
-            plugins=[cluster_environment(self.settings)],
-            callbacks=list(callbacks),
-            max_epochs=1,  # the stage's plan holds all of its epochs
-            use_distributed_sampler=False,
-            # A callback that stops early then looks after each of our validations.
-            check_val_every_n_epoch=None,
-            val_check_interval=1,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-            **{"logger": False, **options, **self._lightning_settings()},
-        )
-        try:
-            self.trainer.fit(module)
-        except SystemExit as end:  # Lightning's answer to Ctrl-C, which would hide what happened
-            if isinstance(end.__context__, KeyboardInterrupt):
-                raise KeyboardInterrupt from None
-            raise
-        except (Stopped, Unscorable):  # every rank raises these between steps, and then exports
-            self._end_stage(module)
-            raise
-        self._end_stage(module)
-
-    def _end_stage(self, module: LightningModule) -> None:
-        """Free the stage's optimiser and trainer, and leave the policy ready for use."""
-        # Lightning's objects refer to each other, and would hold these through the next stage.
+    def end_stage(self) -> None:
+        """Free the stage's optimiser, and leave the policy ready for use."""
         self._reset_optimizer()
-        self.trainer.callbacks.clear()  # type: ignore[attr-defined]
-        module.trainer = None  # type: ignore[assignment]
         self._after_fit()
 
     def _before_optimizer_step(self) -> None:
@@ -161,20 +117,22 @@ class TrainStrategy:
     def _reset_optimizer(self) -> None:
         self._optimizer.state.clear()
 
-    def snapshot_reference(self, saved: Mapping[str, Tensor] | None = None) -> None:
-        """Freeze the present weights, or the saved ones, as the reference of the KL term."""
+    def frozen_copy(self, saved: Weights | None = None) -> Weights:
+        """Return copies of the trainable weights, or of saved ones, for `swapped`."""
         weights = self.policy.trainable_state_dict()
-        self.reference = {name: self._frozen_copy(weight) for name, weight in weights.items()}
+        copies = {name: self._frozen_copy(weight) for name, weight in weights.items()}
         if saved is not None:
-            self._write_all(self.reference, saved)
+            self._write_all(copies, saved)
+        return copies
+
+    def swapped(self, frozen: Weights) -> AbstractContextManager[None]:
+        """Put the result of `frozen_copy` in the trainable weights' place within the block."""
+        weights = self.policy.trainable_state_dict()
+        return self._swapped([(weights[name], frozen[name]) for name in weights])
 
     def state_dict(self) -> Weights:
         """Return copies of the trainable weights, on the CPU."""
-        return self._copy_all(self.policy.trainable_state_dict())
-
-    def reference_state_dict(self) -> Weights | None:
-        """Return copies of the reference's weights on the CPU, or None if there is none."""
-        return None if self.reference is None else self._copy_all(self.reference)
+        return self.copies_on_host(self.policy.trainable_state_dict())
 
     def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
         """Overwrite the trainable weights with what `state_dict` returned."""
@@ -262,15 +220,25 @@ class TrainStrategy:
             for (weight, _), original in zip(swaps, originals, strict=True):
                 weight.data = original
 
-    def _copy_all(self, weights: Weights) -> Weights:
+    def copies_on_host(self, weights: Weights) -> Weights:
+        """Return copies of weights on the CPU, as a checkpoint takes them."""
         return {name: weight.detach().to("cpu", copy=True) for name, weight in weights.items()}
 
     def _write_all(self, weights: Weights, values: Mapping[str, Tensor]) -> None:
         for name, weight in weights.items():
             self._write(weight, values[name])
 
-    def _lightning_settings(self) -> dict[str, Any]:
-        """Return the `Trainer` arguments that select this strategy."""
+    def lightning_arguments(self) -> dict[str, Any]:
+        """Return the `Trainer` arguments that select the devices and Lightning's own strategy."""
+        return {
+            "accelerator": accelerator(self.settings),
+            "devices": self.settings.devices,
+            "num_nodes": self.settings.num_nodes,
+            "plugins": [cluster_environment(self.settings)],
+            **self._lightning_strategy(),
+        }
+
+    def _lightning_strategy(self) -> dict[str, Any]:
         if self.settings.strategy == "single":
             return {}
         # A step need not reach every weight, and no buffer ever changes.

@@ -67,7 +67,7 @@ class Fsdp(ShardedStrategy):
     def read(self, weight: Tensor) -> Tensor:
         return (weight.full_tensor() if isinstance(weight, DTensor) else weight).detach()
 
-    def _copy_all(self, weights: Weights) -> Weights:
+    def copies_on_host(self, weights: Weights) -> Weights:
         return self.kept(weights)
 
     def _write(self, weight: Tensor, value: Tensor) -> None:
@@ -102,7 +102,7 @@ class Fsdp(ShardedStrategy):
     def release(self) -> None:
         self._replace_weights(self._for_export(self.read))
 
-    def _lightning_settings(self) -> dict[str, Any]:
+    def _lightning_strategy(self) -> dict[str, Any]:
         return {"strategy": ModelParallelStrategy(ranks.world_size(), tensor_parallel_size=1)}
 
     def _exchange(self, replacements: list[Tensor]) -> None:

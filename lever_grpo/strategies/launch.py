@@ -80,5 +80,8 @@ def _quieten_lightning() -> None:
         "LeafSpec",
         "`broadcast_buffers` is deprecated",  # its successor is newer than the oldest torch here
         "`srun` command is available",
+        "sync_dist=True",  # every rank logs the same values
+        "overrides the configure_model",
+        "ModelCheckpoint with manual optimization",
     ):
         warnings.filterwarnings("ignore", message=f".*{advice}")

@@ -43,7 +43,7 @@ class ShardedStrategy(TrainStrategy):
         own = super().distance(*({name: local(x[name]) for name in names} for x in (first, second)))
         return math.hypot(*ranks.all_gather(own))
 
-    def _copy_all(self, weights: Weights) -> Weights:
+    def copies_on_host(self, weights: Weights) -> Weights:
         return {name: on_host(self.read(weight)) for name, weight in weights.items()}
 
     def _after_fit(self) -> None:

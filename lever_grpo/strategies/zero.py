@@ -86,10 +86,10 @@ class Zero(ShardedStrategy):
             return master
         return self._gathered(weight)
 
-    def step(self, lr: float) -> float:
+    def step(self) -> float:
         if not self._has_gradient:  # every group was tied
             return 0.0
-        self._has_gradient, self._optimizer.param_groups[0]["lr"] = False, lr
+        self._has_gradient = False
         engine = self._engine
         engine.step()
         self.weights_version += 1
@@ -167,7 +167,7 @@ class Zero(ShardedStrategy):
         if self.settings.stage == 3 and not self.is_gathered:
             self._optimizer.empty_partition_cache()
 
-    def _lightning_settings(self) -> dict[str, Any]:
+    def _lightning_strategy(self) -> dict[str, Any]:
         is_lowered = self.policy.compute_dtype != torch.float32
         precision = "bf16-mixed" if is_lowered else "32-true"
         return {"strategy": ZeroStrategy(self._engine), "precision": precision}

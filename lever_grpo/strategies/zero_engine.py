@@ -55,6 +55,10 @@ class ZeroStrategy(DeepSpeedStrategy):
         assert self.lightning_module is not None
         return self.lightning_module.training_step(*arguments)
 
+    def validation_step(self, *arguments: Any, **_: Any) -> Any:
+        assert self.lightning_module is not None
+        return self.lightning_module.validation_step(*arguments)
+
     def teardown(self) -> None:
         """Do nothing, since Lightning would move the weights from under the engine."""
 

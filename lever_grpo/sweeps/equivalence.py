@@ -1,4 +1,4 @@
-"""The settings that can't change what a config's run learns, by which two arms may be one."""
+"""Finding the arms of a sweep that would train identically, so that only one of them runs."""
 
 from typing import Any
 

@@ -13,9 +13,11 @@ from lever_grpo.diagnostics.doctor import BATCH_CHECKS, Doctor
 from lever_grpo.runs.checkpoint_metric import checkpoint_score
 from lever_grpo.runs.context import RunContext
 from lever_grpo.runtime import console, ranks
+from lever_grpo.training.data import StageData
 from lever_grpo.training.grpo import GRPOModule
 from lever_grpo.training.module import StageModule
 from lever_grpo.training.plan import Plan
+from lever_grpo.training.trainer import StageTrainer
 
 _MAX_COLLECTED_GROUPS, _MAX_SFT_TARGETS, _MAX_EVALUATED = 160, 16, 32
 _MIN_STEPS, _MAX_STEPS, _ENOUGH_SECONDS = 2, 12, 15.0
@@ -72,16 +74,18 @@ class DryRun:
         if isinstance(module, GRPOModule) and self.config.grpo.mode == "online":
             self._time_curriculum(module)
         module.prepare(None)
-        per_batch, total = module.total_steps / max(len(module.plan), 1), 0.0
-        self.doctor.begin_stage(module.stage, 0, module.peak_lr)
-        self.seconds[module.title] = 0.0
-        for part in module.plan.parts:
-            steps = len(part) * per_batch
+        repeats = module.data.repeats
+        self.doctor.begin_stage(0, module.peak_lr, module.reference)
+        self.seconds[module.title] = total = 0.0
+        for part in module.data.plan.parts:
+            steps: float = len(part) * repeats
             if not part.online:  # a dry run has fewer stored groups, and so shorter epochs
                 steps = min(steps / self.task.stored_share, module.max_steps or math.inf)
-            module.plan, module.batches_done = Plan([part]), 0
+            module.data = StageData(Plan([part]), val=(), repeats=repeats)
+            module.steps_done = 0
             console.say(f"Trying a few steps of {module.title}.")
-            module.strategy.fit(module, [timer := _StepTimer(self.doctor)])
+            timer = _StepTimer(self.doctor)
+            StageTrainer(module, [timer]).fit_stage()
             self.seconds[module.title] += steps * median(timer.times[1:] or timer.times)
             total += steps
         return round(total)
@@ -100,9 +104,8 @@ class _StepTimer(Callback):
             self.doctor.after_step(step, is_last=False)
         steps, seconds = len(self.times), sum(self.times)
         enough = steps >= _MAX_STEPS or (steps >= _MIN_STEPS and seconds > _ENOUGH_SECONDS)
-        trainer.should_stop = (
-            ranks.on_rank_zero(lambda: enough) and not self.doctor.needs_more_steps
-        )
+        may_stop = not (module.is_mid_batch or self.doctor.needs_more_steps)
+        trainer.should_stop = ranks.on_rank_zero(lambda: enough) and may_stop
 
 
 def _seconds_of(work: Callable[[], object]) -> float:

@@ -12,6 +12,7 @@ from lever_grpo.core.rollouts import OVERLONG, Example, Group, RewardResult, Rol
 from lever_grpo.core.seeds import derive_seed, random_for
 from lever_grpo.runs.context import RunContext
 from lever_grpo.runtime import console, ranks
+from lever_grpo.training.metrics import Metrics, group_metrics, staleness
 from lever_grpo.training.plan import Batch, Epochs, Plan
 
 Timer = Callable[[str], AbstractContextManager[None]]
@@ -58,17 +59,19 @@ class GroupCollector:
         fresh = draw(self.task.train, epochs=None, limit=more, first_epoch=first, online=True)
         return Plan([epochs, fresh])
 
-    def collect(self, plan: Plan, index: int) -> tuple[list[Group], int]:
-        """Return a batch's groups, and how many tied groups were replaced to get them.
+    def collect(self, plan: Plan, index: int) -> tuple[list[Group], Metrics]:
+        """Return a batch's groups and their metrics. Tied groups may be replaced.
 
         Under `sampler.max_staleness`, the next batch's sampling starts as soon as the sampler is
         free: before this one's rewards, unless those may call for more samples.
         """
-        batch, resamples = plan[index], self.settings.resample_rounds > 0
-        used, start_next = set(batch.positions.tolist()), partial(self._start, plan, index + 1)
+        batch = plan[index]
+        resamples = self.settings.resample_rounds > 0
+        used = set(batch.positions)
+        start_next = partial(self._start, plan, index + 1)
         if batch.online:
-            examples = [self.task.train[i] for i in batch.positions]
-            groups = self.sample_groups(examples, (index, 0), None if resamples else start_next)
+            after_sampling = None if resamples else start_next
+            groups = self.sample_groups(batch.examples, (index, 0), after_sampling)
         else:
             groups = [self.stored_groups[i] for i in batch.positions]
         replaced = 0
@@ -82,7 +85,12 @@ class GroupCollector:
             replaced += len(positions)
         if resamples:
             start_next()
-        return groups, replaced
+        metrics = group_metrics(groups)
+        metrics |= {"epoch": batch.epoch, "online": int(batch.online), "groups/replaced": replaced}
+        if batch.online:
+            updates = staleness(groups, self.context.strategy.weights_version)
+            metrics["staleness"] = updates / self.settings.updates_per_rollout
+        return groups, metrics
 
     def success_rates(self) -> list[float]:
         """Return each training example's share of correct rollouts, stored or freshly sampled."""
@@ -148,8 +156,7 @@ class GroupCollector:
         """Start sampling a batch in the background, if the plan has it and staleness is allowed."""
         if not self.max_staleness or index == len(plan):
             return
-        examples = [self.task.train[i] for i in plan[index].positions]
-        examples, seeds = self._prompts_and_seeds(examples, (index, 0))
+        examples, seeds = self._prompts_and_seeds(plan[index].examples, (index, 0))
         # The weights age by one more step before these rollouts are trained on.
         with self.context.sampling((self.max_staleness - 1) * self.settings.updates_per_rollout):
             start, size = self.context.runner.start_rollouts, self.settings.full_group_size

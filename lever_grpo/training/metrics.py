@@ -73,7 +73,7 @@ def with_effective_sample_size(metrics: Metrics) -> Metrics:
 def staleness(groups: Sequence[Group], weights_version: int) -> int:
     """Return the number of updates since the oldest of the groups' rollouts was sampled."""
     versions = (rollout.weights_version for group in groups for rollout in group.rollouts)
-    return max(weights_version - version for version in versions if version is not None)
+    return max((weights_version - x for x in versions if x is not None), default=0)
 
 
 def _summarise(groups: Sequence[Group]) -> Metrics:

@@ -1,214 +1,138 @@
-"""The base of both training stages: a position in the data, and one optimiser step over groups."""
+"""The LightningModule that both stages build on: an optimiser step, validation and its state."""
 
 import contextlib
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import chain
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from pytorch_lightning import LightningModule
-from torch import Tensor
-from torch.utils.data import DataLoader
+from torch import Tensor, nn
 
 from lever_grpo.config.schema import TaskMix
-from lever_grpo.core.rollouts import Group
+from lever_grpo.core.rollouts import Group, Prediction
 from lever_grpo.core.steps import Step
-from lever_grpo.errors import UserError
-from lever_grpo.policies.memory_plan import is_out_of_memory
-from lever_grpo.policies.micro_batches import MicroBatch, micro_batches
-from lever_grpo.policies.protocol import PolicyOutput, Stage
+from lever_grpo.policies.protocol import Stage, Weights
 from lever_grpo.runs.context import RunContext
-from lever_grpo.runtime import console, ranks
+from lever_grpo.runs.migration import trained_moments
+from lever_grpo.runtime import ranks
+from lever_grpo.strategies.reference import Reference
+from lever_grpo.training.accumulation import MicroBatchLoss, accumulate_gradient
+from lever_grpo.training.data import StageData
 from lever_grpo.training.metrics import Metrics
-from lever_grpo.training.plan import Batch, Plan
-
-# From a micro-batch's log-probs and its rows in the step, to its shares of the loss and metrics.
-MicroBatchLoss = Callable[[PolicyOutput, list[int]], tuple[Tensor, dict[str, Tensor]]]
-
-_SHARDED_OUT_OF_MEMORY = (
-    "The update ran out of memory, and a sharded step can't be repeated. Resume with a lower "
-    "execution.memory_gb or optimizer.micro_batch_size."
-)
+from lever_grpo.training.plan import Batch
 
 
 class StageModule(LightningModule):
-    """Works through a plan of batches. A subclass says how to train on each, in `train_on`."""
+    """Trains `policy` through one stage. A subclass adds its `data` and its `training_step`.
+
+    Its parameters and its `state_dict` are the trainable weights alone, so that neither a
+    checkpoint nor a weight average holds a frozen base model.
+    """
 
     stage: ClassVar[Stage]
     progress_metrics: ClassVar[Sequence[tuple[str, str]]]  # labels and metrics, for the bar
     title: str
-    temperature: float  # at which log-probs are computed
     eval_every: int
     peak_lr: float
     max_steps: int | None
-    plan: Plan
-    total_steps: int
+    data: StageData
+    reference: Reference | None = None
+    trainer: Any  # a `StageTrainer`
 
     def __init__(self, context: RunContext) -> None:
         super().__init__()
-        self.automatic_optimization = False
-        self.policy, self.strategy = context.policy, context.strategy
-        self.config, self.task = context.config, context.task
-        self.batches_done = self.steps_done = 0
+        self.automatic_optimization = False  # a step has as many passes as its tokens need
+        self.context = context
+        self.config = context.config
+        self.task = context.task
+        self.policy = context.policy
+        self.strategy = context.strategy
+        self.steps_done = 0
+        self._ended_early_of: int | None = None  # the steps of a stage that a callback has ended
         self.is_mid_batch = False  # the weights have moved on a batch that is not done
+        self.is_validating = False
         self._saved: Mapping[str, Any] | None = None  # held until the optimiser exists
         self._seconds: Counter[str] = Counter()
 
-    def train_on(self, batch: Batch, index: int) -> list[Step]:
-        """Make the optimiser steps for the plan's batch at `index`, and return their records."""
-        raise NotImplementedError
+    def prepare(self, saved: Mapping[str, Any] | None) -> None:
+        """Get ready to train, afresh or from a checkpoint. Subclasses then set `data`."""
+        self.strategy.begin_stage(self.stage)
+        self.eval()  # dropout would put noise into the ratio and the KL
+        self._saved = saved
+        if saved is None:
+            return
+        self.load_state_dict(saved["state_dict"])
+        self.steps_done = saved["steps_done"]
+        self._ended_early_of = saved.get("ended_early_of")
+        self.strategy.loss_scale = saved.get("loss_scale", self.strategy.loss_scale)
+        memory = saved.get("memory")
+        if memory and memory["settings"] == self._memory_settings():
+            self.policy.memory.halvings = dict(memory["halvings"][ranks.rank()])
+
+    @property
+    def ended_early(self) -> bool:
+        """Whether a callback has ended the stage, and it has not been extended since."""
+        return self._ended_early_of == self.data.total_steps
+
+    @property
+    def finished(self) -> bool:
+        """Whether the stage has made all its steps, or has been ended by a callback."""
+        return self.ended_early or self.steps_done >= self.data.total_steps
+
+    def has_passed(self, every: int) -> bool:
+        """Say whether a batch has just ended, of whose steps one is a multiple of `every`."""
+        return not self.is_mid_batch and self.steps_done % every < self.data.repeats
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return self.strategy.new_optimizer()
 
     def learning_rate(self, step: int) -> float:
         """Return the rate of the optimiser step that follows this many."""
         return self.peak_lr
 
-    def training_step(self, index: int) -> dict[str, list[Step]]:
-        """Train on one batch of the plan. Callbacks find its optimiser steps under `steps`."""
-        self._seconds.clear()
-        self._step_began = time.perf_counter()
-        steps = self.train_on(self.plan[index], index)
-        self.batches_done, self.is_mid_batch = index + 1, False
-        return {"steps": steps}
-
-    def optimize(self, groups: Sequence[Group], compute_loss: MicroBatchLoss, lr: float) -> Metrics:
-        """Make one optimiser step on groups that every rank holds, and return its metrics.
-
-        All ranks repeat the step if one runs out of memory, or if a float16 gradient overflows.
-        """
+    def optimize(self, groups: Sequence[Group], compute_loss: MicroBatchLoss) -> Metrics:
+        """Make one optimiser step on groups that every rank holds, and return its metrics."""
         with self.timed("update"):
             for loss_scale in self.strategy.loss_scales(self.steps_done):
-                totals = self._accumulate_gradient(groups, compute_loss, loss_scale)
+                totals = accumulate_gradient(self, self.context, groups, compute_loss, loss_scale)
                 self.is_mid_batch = True
-                if math.isfinite(grad_norm := self.strategy.step(lr)):
+                grad_norm = self.strategy.step()
+                if math.isfinite(grad_norm):
                     break
+        return {**totals, "grad_norm": grad_norm, "lr": self.strategy.lr}
+
+    def end_step(
+        self, groups: Sequence[Group], metrics: Metrics, advantages: Sequence[Tensor] = ()
+    ) -> dict[str, list[Step]]:
+        """Count and log an optimiser step, and return what callbacks get as its `outputs`."""
+        reuses_groups = self.steps_done % self.data.repeats > 0
         self.steps_done += 1
-        return {**totals, "grad_norm": grad_norm, "lr": lr, **self._take_times()}
+        self.is_mid_batch = self.steps_done % self.data.repeats > 0
+        self.trainer.count_steps(self.steps_done)
+        self.strategy.lr = self.learning_rate(self.steps_done)
+        metrics = {**metrics, **self._seconds, "time/step": time.perf_counter() - self._step_began}
+        self.log_metrics(metrics)
+        position = self.stage, self.title, self.steps_done
+        return {"steps": [Step(*position, groups, metrics, advantages, reuses_groups)]}
 
-    def _accumulate_gradient(
-        self, groups: Sequence[Group], compute_loss: MicroBatchLoss, loss_scale: float
-    ) -> Counter[str]:
-        """Sum the gradient and the metrics over micro-batches and ranks, shrinking if need be."""
+    def validation_step(self, batch: Batch) -> list[Prediction]:  # type: ignore[override]
+        """Answer the validation examples. `BestWeights` gets the scored predictions."""
+        predictions = self.context.predict(batch.examples)
+        scores = self.task.summarise(predictions)
+        self.log_metrics({f"val/{name}": value for name, value in scores.items()})
+        return predictions
 
-        def describe_passes() -> object:
-            by_rank = (self._micro_batches(groups, rank) for rank in range(ranks.world_size()))
-            recomputes = self.policy.memory.recomputes
-            return [(x.rows, recomputes(x.examples, x.rollouts)) for x in chain(*by_rank)]
+    def log_metrics(self, metrics: Mapping[str, float | None]) -> None:
+        """Let the user's callbacks monitor these metrics. Loggers get them from `RunLog`.
 
-        while True:
-            parts = self._micro_batches(groups, ranks.rank())
-            by_rank = ranks.all_gather(self._try_backward(parts, compute_loss, loss_scale))
-            if None not in by_rank:
-                break
-            self.policy.zero_grad()
-            self.policy.memory.shrink("update", describe_passes)
-            console.warn("The update ran out of memory, and starts again with smaller passes.")
-        self.strategy.reduce_gradient(self)
-        totals: Counter[str] = Counter()
-        for rank_sums in by_rank:
-            totals.update(rank_sums)
-        return totals
-
-    def _try_backward(
-        self, parts: list[MicroBatch], compute_loss: MicroBatchLoss, loss_scale: float
-    ) -> dict[str, float] | None:
-        """Run this rank's passes. Return its shares of the metrics, or None if memory ran out."""
-        sums: dict[str, Any] = {}
-        scale = loss_scale * ranks.world_size()  # ranks average, and the shares are meant to add up
-        with ranks.crash_on_error(), self.strategy.accumulating():
-            try:
-                for part in parts:
-                    output = self.strategy.compute_logprobs(
-                        part.examples, part.rollouts, self.temperature
-                    )
-                    loss, shares = compute_loss(output, part.rows)
-                    self.manual_backward(loss * (0 if part.is_filler else scale))
-                    for name, share in () if part.is_filler else shares.items():
-                        sums[name] = sums.get(name, 0) + share.detach()
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-                if self.policy.is_sharded:  # the other ranks are waiting inside their own pass
-                    raise UserError(_SHARDED_OUT_OF_MEMORY) from None
-                return None
-        return {name: float(total) for name, total in sums.items()}
-
-    def _micro_batches(self, groups: Sequence[Group], rank: int) -> list[MicroBatch]:
-        limit = self.policy.memory.micro_batch_limit(groups, self.config.optimizer.micro_batch_size)
-        mixed = self.policy.mixes_groups or not self.policy.is_sharded
-        return micro_batches(groups, limit, rank, ranks.world_size(), mixed)
-
-    def prepare(self, saved: Mapping[str, Any] | None) -> None:
-        """Get ready to train, afresh or from a `training_state`. Subclasses add the plan."""
-        self.strategy.begin_stage(self.stage)
-        self.eval()  # dropout would put noise into the ratio and the KL
-        if saved is not None:
-            self.strategy.load_state_dict(saved["weights"])
-            self.batches_done, self.steps_done = saved["cursor"], saved["steps_done"]
-            self._saved = saved
-            self.strategy.loss_scale = saved.get("loss_scale", self.strategy.loss_scale)
-            if (memory := saved.get("memory")) and memory["settings"] == self._memory_settings():
-                self.policy.memory.halvings = dict(memory["halvings"][ranks.rank()])
-
-    @property
-    def finished(self) -> bool:
-        """Whether every batch of the plan has been trained on."""
-        return self.batches_done >= len(self.plan)
-
-    def drop_saved_state(self) -> None:
-        """Free the checkpoint that `prepare` was given, when nothing is left to train."""
-        self._saved = None
-
-    def training_state(self) -> dict[str, Any]:
-        """Return what a checkpoint needs to resume. Every rank calls it."""
-        return {
-            "weights": self.strategy.state_dict(),
-            "optimizer": self.strategy.optimizer_state(),
-            "cursor": self.batches_done,
-            "steps_done": self.steps_done,
-            "loss_scale": self.strategy.loss_scale,
-            "memory": {
-                "settings": self._memory_settings(),
-                "halvings": ranks.all_gather(self.policy.memory.halvings),
-            },
-        }
-
-    def _memory_settings(self) -> list[float | None]:
-        """Return what has to be unchanged for a resumed run to keep its shrunken batches."""
-        return [
-            self.policy.memory.budget,
-            self.config.optimizer.micro_batch_size,
-            ranks.world_size(),
-        ]
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return self.strategy.new_optimizer()
-
-    def configure_model(self) -> None:
-        """Do nothing. Lightning's FSDP needs this hook, but the policy is sharded already."""
-
-    def on_train_start(self) -> None:
-        saved, self._saved = self._saved, None
-        if saved is not None:
-            self.strategy.restore_optimizer(self._reindexed_optimizer(saved))
-
-    def _reindexed_optimizer(self, saved: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Return a checkpoint's optimiser state, without that of weights which no longer train.
-
-        Earlier releases listed a vision tower's weights as trainable even in a run on text.
+        `log_dict` takes about as long as a selector's whole step, so it waits for a reader.
         """
-        names, current = list(saved["weights"]), list(self.policy.trainable_state_dict())
-        state = saved["optimizer"]["state"]
-        if len(names) > len(current):
-            index_of = {name: index for index, name in enumerate(current)}
-            state = {index_of[names[i]]: state[i] for i in state if names[i] in index_of}
-        return {"state": state}
-
-    def train_dataloader(self) -> DataLoader[int]:
-        remaining: Any = range(self.batches_done, len(self.plan))
-        return DataLoader(remaining, batch_size=None)
+        if self.trainer.user_callbacks:
+            present = {name: float(x) for name, x in metrics.items() if x is not None}
+            self.log_dict(present, logger=False, batch_size=1)
 
     def task_weights(self, groups: Sequence[Group]) -> Tensor:
         """Return the configured weight of each rollout's task, [rows]."""
@@ -217,16 +141,97 @@ class StageModule(LightningModule):
 
     @contextlib.contextmanager
     def timed(self, phase: str) -> Iterator[None]:
-        """Add the time spent inside to this step's metric `time/PHASE`."""
-        began, trainer = time.perf_counter(), self._trainer
-        with trainer.profiler.profile(phase) if trainer else contextlib.nullcontext():  # type: ignore[attr-defined]
+        """Add the time spent inside to this step's metric `time/PHASE`, and to the profiler."""
+        began = time.perf_counter()
+        with self.trainer.profiler.profile(phase) if self._trainer else contextlib.nullcontext():
             yield
         self._seconds[f"time/{phase}"] += time.perf_counter() - began  # type: ignore[assignment]
 
-    def _take_times(self) -> Metrics:
-        """Return the step's timings, and start the clock for the next."""
-        now = time.perf_counter()
-        times: Metrics = {**self._seconds, "time/step": now - self._step_began}
+    def configure_model(self) -> None:
+        """Do nothing. Lightning's FSDP needs this hook, but the policy is sharded already."""
+
+    def setup(self, stage: str) -> None:
+        if self._saved is not None:
+            self.trainer.restore_callbacks(self._saved)
+
+    def on_train_start(self) -> None:
+        if self._saved is not None:
+            self.strategy.restore_optimizer(
+                trained_moments(self._saved, self.policy.trainable_state_dict())
+            )
+        self.drop_checkpoint()
+        self.strategy.lr = self.learning_rate(self.steps_done)
+
+    def on_train_batch_start(self, *_: Any) -> None:
         self._seconds.clear()
-        self._step_began = now
-        return times
+        self._step_began = time.perf_counter()
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        """Have Lightning validate now if `eval_every` steps have passed, or the stage is ending."""
+        self._note_early_end()
+        is_due = self.finished or self.has_passed(self.eval_every)
+        self.trainer.limit_val_batches = int(is_due and bool(self.data.val))
+
+    def on_validation_epoch_start(self) -> None:
+        self.is_validating = True
+        self._resend_weights()
+
+    def on_validation_epoch_end(self) -> None:
+        self.is_validating = False
+        self._resend_weights()
+
+    def _resend_weights(self) -> None:
+        """Have the sampler take the weights again, since a callback may have just swapped them."""
+        if self.trainer.user_callbacks:
+            self.context.runner.finish()
+            self.context.sampler.weights_version = None
+
+    def on_validation_end(self) -> None:
+        self._note_early_end()
+
+    def _note_early_end(self) -> None:
+        if self.trainer.is_stopping() and not self.finished:
+            self._ended_early_of = self.data.total_steps
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["optimizer"] = self.strategy.optimizer_state()
+        checkpoint["loss_scale"] = self.strategy.loss_scale
+        checkpoint["memory"] = {
+            "settings": self._memory_settings(),
+            "halvings": ranks.all_gather(self.policy.memory.halvings),
+        }
+        checkpoint["ended_early_of"] = self._ended_early_of
+
+    def drop_checkpoint(self) -> None:
+        """Free the checkpoint that `prepare` was given, whose optimiser may be large."""
+        self._saved = None
+
+    def named_parameters(self, prefix: str = "", recurse: bool = True, *_: Any, **__: Any) -> Any:
+        return iter(self.policy.trainable_state_dict().items() if recurse else ())
+
+    def named_buffers(self, *_: Any, **__: Any) -> Any:
+        return iter(())
+
+    def state_dict(self, *_: Any, **__: Any) -> Weights:  # type: ignore[override]
+        return self.strategy.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *_: Any, **__: Any) -> None:
+        self.strategy.load_state_dict(state_dict)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
+        """Return a module of copies of the parameters, which is what weight averaging needs."""
+        root = nn.Module()
+        for name, weight in self.named_parameters():
+            *path, leaf = name.split(".")
+            owner = root
+            for part in path:
+                if not hasattr(owner, part):
+                    owner.add_module(part, nn.Module())
+                owner = getattr(owner, part)
+            owner.register_parameter(leaf, nn.Parameter(weight.detach().clone(), False))
+        return root
+
+    def _memory_settings(self) -> list[float | None]:
+        """Return what has to be unchanged for a resumed run to keep its shrunken batches."""
+        size = self.config.optimizer.micro_batch_size
+        return [self.policy.memory.budget, size, ranks.world_size()]

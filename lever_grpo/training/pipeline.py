@@ -3,19 +3,19 @@
 A resumed run goes the same way. Each stage picks up its own checkpoint and runs what is left.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from pytorch_lightning import Callback
-from pytorch_lightning.utilities.exceptions import MisconfigurationException
+from pytorch_lightning.callbacks import ProgressBar
 
 from lever_grpo.config.language import LanguageConfig
 from lever_grpo.core.rollouts import Prediction
 from lever_grpo.diagnostics.doctor import Doctor
 from lever_grpo.diagnostics.evidence import Validation
-from lever_grpo.errors import Stopped, Unscorable, UserError
+from lever_grpo.errors import Paused, Stopped, Unscorable
 from lever_grpo.runs import checkpoints
 from lever_grpo.runs.checkpoint_metric import checkpoint_score
 from lever_grpo.runs.context import RunContext
@@ -24,17 +24,14 @@ from lever_grpo.runs.folder import RunFolder
 from lever_grpo.runs.metrics_logger import MetricsLogger
 from lever_grpo.runs.results import Results
 from lever_grpo.runtime import console, ranks
-from lever_grpo.training.add_ons import AddOns, PublishingCallback
-from lever_grpo.training.callbacks import (
-    CheckpointCallback,
-    CompletionsCallback,
-    DoctorCallback,
-    LoggingCallback,
-)
+from lever_grpo.training.best_weights import BestWeights
+from lever_grpo.training.callbacks import CompletionsLog, DoctorCallback, RunLog
+from lever_grpo.training.checkpointing import Checkpointing
 from lever_grpo.training.grpo import GRPOModule
 from lever_grpo.training.module import StageModule
 from lever_grpo.training.signals import HeldSignals
-from lever_grpo.training.validation import ValidationCallback
+from lever_grpo.training.trainer import StageTrainer
+from lever_grpo.training.user_callbacks import UserCallbacks
 
 
 @dataclass
@@ -46,7 +43,8 @@ class Pipeline:
     folder: RunFolder
     logger: MetricsLogger
     results: Results
-    add_ons: AddOns
+    user: UserCallbacks
+    deadline: float  # of `trainer.max_time`, on the clock of `time.monotonic`
     steps: int = 0  # of the stages that have ended
 
     def run(self, stages: Sequence[StageModule]) -> None:
@@ -55,7 +53,7 @@ class Pipeline:
         context.task.set_cache_dir(self.folder.checkpoint("grpo").parent)
         if context.config.branch_from:
             context.strategy.begin_stage("grpo")
-            context.strategy.load_state_dict(self._parent_checkpoint()["weights"])
+            context.strategy.load_state_dict((self._checkpoint("parent") or {})["state_dict"])
         try:
             with self.doctor.stop_if_unscorable():
                 val = self._check_and_evaluate_start()
@@ -63,7 +61,7 @@ class Pipeline:
                     best_val = self._train(module, val)
                     self.results.titles[module.stage] = f"after {module.title}"
                     val = self._evaluate(module.stage, best_val)
-        except Stopped:
+        except (Paused, Stopped):
             self._save_untrained()
             if self.steps:
                 self._export([*self.results.stages][-1])
@@ -78,11 +76,9 @@ class Pipeline:
         config = self.context.config
         return config.step if config.branch_from and isinstance(config.step, int) else 0
 
-    def _parent_checkpoint(self) -> dict[str, Any]:
-        path, allocate = self.folder.checkpoint("parent"), self.context.strategy.allocate
-        saved = ranks.on_all(lambda: checkpoints.load(path, allocate))
-        assert saved is not None
-        return saved
+    def _checkpoint(self, name: str) -> dict[str, Any] | None:
+        path = self.folder.checkpoint(name)
+        return ranks.on_all(lambda: checkpoints.load(path, self.context.strategy.allocate))
 
     def _export(self, stage: str) -> None:
         """Write the present weights, which are this stage's best, as the run's export."""
@@ -111,105 +107,100 @@ class Pipeline:
 
     def _train(self, module: StageModule, val: list[Prediction]) -> list[Prediction]:
         """Run or resume a stage, load its best weights, and return their validation results."""
-        strategy, path = self.context.strategy, self.folder.checkpoint(module.stage)
         report = partial(self._report_validation, module)
         confidence = self.context.config.checkpoint.confidence if module.stage == "grpo" else 0
-        validation = ValidationCallback(self.context, val, report, self._first_step, confidence)
-        saved = ranks.on_all(lambda: checkpoints.load(path, strategy.allocate))
-        if saved is None and self._first_step and isinstance(module, GRPOModule):
-            module.prepare(module.branching(self._parent_checkpoint()))
-        else:
-            module.prepare(saved)
-        self.add_ons.begin_stage()
-        if saved is not None:
-            self.add_ons.load_state_dict(saved.get("callbacks", {}))
-            validation.load_state_dict(saved["best"])
-            self.doctor.load_state_dict(saved.get("doctor"))
-        del saved  # a full model's optimiser is large
+        best = BestWeights(self.context, val, report, self._first_step, confidence)
+        self._restore(module, best)
         summary = self.results.stages.setdefault(module.stage, {"title": module.title})
         summary |= {"first_step": self._first_step} if self._first_step else {}
         try:
-            if module.finished:
-                module.drop_saved_state()
-            else:
-                self._fit(module, validation)
-            validation.validate(module.steps_done)  # of a stage that a callback has ended
-        except (Stopped, Unscorable):
-            self._keep_best(module, validation)
+            self._fit(module, best)
+        except (Paused, Stopped, Unscorable):
+            self._keep_best(module, best)
             raise
         finally:
-            curve = [{"step": step, **metrics} for step, metrics in validation.curve.items()]
+            curve = [{"step": step, **metrics} for step, metrics in best.curve.items()]
             summary |= {"steps": module.steps_done, "validations": curve}
-        self._keep_best(module, validation)
-        return validation.best.predictions
+        if module.ended_early:
+            position = f"step {module.steps_done} of {module.data.total_steps}"
+            console.say(f"A callback has ended {module.title} at {position}.")
+            summary["ended_early"] = True
+        self._keep_best(module, best)
+        return best.kept.predictions
 
-    def _keep_best(self, module: StageModule, validation: ValidationCallback) -> None:
+    def _restore(self, module: StageModule, best: BestWeights) -> None:
+        """Prepare a stage and its callbacks: from its checkpoint, from a parent's, or afresh."""
+        saved = self._checkpoint(module.stage)
+        if saved is None and self._first_step and isinstance(module, GRPOModule):
+            module.prepare(module.branching(self._checkpoint("parent") or {}))
+        else:
+            module.prepare(saved)
+        self.user.begin_stage(module.stage, saved.get("callbacks", {}) if saved else {})
+        if saved is not None:
+            best.restore(saved["best"])
+            self.doctor.load_state_dict(saved.get("doctor"))
+
+    def _keep_best(self, module: StageModule, best: BestWeights) -> None:
         """End a stage by loading the weights that validated best, and noting their step."""
-        best, summary = validation.best, self.results.stages[module.stage]
-        summary |= {"kept_step": best.step, **validation.change_from_start(best)}
-        self.context.strategy.load_state_dict(best.weights)
+        summary = self.results.stages[module.stage]
+        summary |= {"kept_step": best.kept.step, **best.change_from_start(best.kept)}
+        module.load_state_dict(best.kept.weights)
         self.steps += module.steps_done
 
-    def _fit(self, module: StageModule, validation: ValidationCallback) -> None:
-        """Run the stage's remaining steps under its callbacks."""
-        if ranks.on_rank_zero(lambda: bool(self.folder.read_predictions(module.stage, "val"))):
-            validation.validate(module.steps_done)  # its earlier end, which may be its best
+    def _fit(self, module: StageModule, best: BestWeights) -> None:
+        """Make the stage's remaining steps, if it has any."""
+        step = module.steps_done
+        # A checkpoint may be from before its step's validation, or from an earlier end.
+        had_ended = ranks.on_rank_zero(lambda: self.folder.read_predictions(module.stage, "val"))
+        if module.finished or had_ended or module.has_passed(module.eval_every):
+            best.catch_up(step)
+        if module.finished:
+            module.drop_checkpoint()
+            return
         ranks.on_rank_zero(lambda: self.folder.forget_predictions(module.stage))
-        ranks.on_rank_zero(lambda: self.logger.rewind(self.steps + module.steps_done))
-        self.doctor.begin_stage(module.stage, module.steps_done, module.peak_lr)
+        ranks.on_rank_zero(lambda: self.logger.rewind(self.steps + step))
+        self.doctor.begin_stage(step, module.peak_lr, module.reference)
 
-        def other_state() -> dict[str, object]:
-            state = {"best": validation.state_dict(), "doctor": self.doctor.state_dict()}
-            return state | {"callbacks": self.add_ons.state_dict()}
-
-        path, total = self.folder.checkpoint(module.stage), module.total_steps
-        with console.progress(module.title, total) as advance, HeldSignals() as signals:
-            advance(module.steps_done)
-            callbacks = [
-                *self._logging_callbacks(module, advance),
-                validation,
-                DoctorCallback(self.doctor),
-                *self.add_ons.callbacks,
-                CheckpointCallback(path, other_state, self.logger, signals),
-            ]
-            options = self.add_ons.trainer_options(module.stage, self.logger.loggers)
-            try:
-                module.strategy.fit(module, callbacks, **options)
-            except MisconfigurationException as error:
-                raise UserError(f"Lightning can't use a callback or a logger: {error}") from error
-        if not module.finished:
-            console.say(
-                f"A callback has ended {module.title} at step {module.steps_done} of {total}."
-            )
-            self.results.stages[module.stage]["ended_early"] = True
-
-    def _logging_callbacks(
-        self, module: StageModule, advance: Callable[..., None]
-    ) -> list[Callback]:
         config = self.context.config
-        callbacks: list[Callback] = [LoggingCallback(self.logger, self.steps, advance)]
-        if isinstance(config, LanguageConfig) and module.stage == "grpo":
-            callbacks.append(CompletionsCallback(config.completions, self.logger, self.steps))
-        if self.add_ons.callbacks:
-            callbacks.append(PublishingCallback(self.steps))
-        return callbacks
+        has_own_bar = any(isinstance(x, ProgressBar) for x in self.user.callbacks)
+        bar_length = module.data.total_steps
+        if has_own_bar or not config.trainer.enable_progress_bar:
+            bar_length = 0
+        with console.progress(module.title, bar_length) as advance, HeldSignals() as signals:
+            advance(step)
+            callbacks: list[Callback] = [Checkpointing(self.logger, signals, self.deadline)]
+            callbacks += [RunLog(self.logger, advance)]
+            if isinstance(config, LanguageConfig) and module.stage == "grpo":
+                callbacks += [CompletionsLog(config.completions, self.logger)]
+            callbacks += [DoctorCallback(self.doctor), best]
+            options = self.user.trainer_options(module.stage, self.logger.loggers)
+            StageTrainer(module, callbacks, self.user.callbacks, self.steps, **options).fit_stage()
 
-    def _report_validation(self, module: StageModule, validation: ValidationCallback) -> None:
-        latest, best = validation.latest, validation.best
-        metrics = validation.curve[latest.step]
+    def _report_validation(self, module: StageModule, best: BestWeights) -> None:
+        """Log a stage's latest validation, and show it to the doctor."""
+        latest = best.latest
+        metrics = best.curve[latest.step]
         self.logger.log_evaluation("val", self.steps + latest.step, metrics, latest.predictions)
-        when = module.stage, module.title, latest.step, module.total_steps
-        predictions = validation.start.predictions, latest.predictions, best.predictions
-        count = len(validation.curve) - 1
-        evidence = Validation(*when, count, *predictions, best.step, metrics, self._first_step)
+        evidence = Validation(
+            stage=module.stage,
+            title=module.title,
+            step=latest.step,
+            steps=module.data.total_steps,
+            count=len(best.curve) - 1,
+            start=best.start.predictions,
+            latest=latest.predictions,
+            best=best.kept.predictions,
+            best_step=best.kept.step,
+            metrics=metrics,
+            first_step=self._first_step,
+        )
         self.doctor.after_validation(evidence)
-        self.add_ons.after_validation(module, metrics)
 
     def _save_untrained(self) -> None:
         """Save the starting weights if no stage has saved, so that a stop leaves a checkpoint."""
         path = self.folder.checkpoint
         if not ranks.on_rank_zero(lambda: path("pretrain").exists() or path("grpo").exists()):
-            state = {"weights": self.context.strategy.state_dict()}
+            state = {"state_dict": self.context.strategy.state_dict()}
             checkpoints.save(path("start"), state, self.context.config.checkpoint.shard_above_gb)
 
     def _evaluate(self, name: str, val: list[Prediction] | None = None) -> list[Prediction]:

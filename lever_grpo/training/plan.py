@@ -20,14 +20,27 @@ from lever_grpo.training.curriculum import eligible
 NO_CURRICULUM = Off(name="none")
 
 
-@dataclass(frozen=True)
 class Batch:
-    """The plan for one batch: the positions of the examples or stored groups that it trains on."""
+    """The examples of one batch, and where they are in the plan.
 
-    epoch: int
-    online: bool  # if so, `positions` index the task's examples, and otherwise its stored groups
-    positions: np.ndarray
-    eligible: Mapping[str, np.ndarray]  # all that the epoch may use, by task
+    `positions` index the task's examples if the batch is `online`, and else its stored groups.
+    `eligible` has all positions that the epoch may use, by task. This is no dataclass, since
+    Lightning would copy one at every step.
+    """
+
+    def __init__(
+        self,
+        examples: Sequence[Example],
+        positions: Sequence[int] = (),
+        epoch: int = 0,
+        online: bool = True,
+        eligible: Mapping[str, np.ndarray] | None = None,
+    ) -> None:
+        self.examples = examples
+        self.positions = positions
+        self.epoch = epoch
+        self.online = online
+        self.eligible = eligible or {}
 
 
 class Epochs:
@@ -60,6 +73,7 @@ class Epochs:
         self._rates = np.zeros(len(examples)) if success_rates is None else np.array(success_rates)
         self._seed, self._curriculum, self._first_epoch = seed, curriculum, first_epoch
         self._epoch = lru_cache(2)(self._draw)
+        self._examples = examples
         self.online = online
         # Once the curriculum has ended, all epochs are equally long.
         uneven = min(getattr(curriculum, "epochs", 0), epochs or sys.maxsize)
@@ -87,7 +101,10 @@ class Epochs:
             for task, indices in self._members.items()
         }
         drawn = _epoch_positions(allowed, self._counts, random_for(self._seed, "order", epoch))
-        return [Batch(epoch, self.online, positions, allowed) for positions in drawn]
+        return [
+            Batch([self._examples[i] for i in positions], positions, epoch, self.online, allowed)
+            for positions in map(np.ndarray.tolist, drawn)
+        ]
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from lever_grpo.policies.language.packed_backend import PackedBackend
 from lever_grpo.policies.language.policy import LanguagePolicy
 from lever_grpo.selector.policy import SelectorPolicy
 from lever_grpo.strategies.base import TrainStrategy
+from lever_grpo.strategies.reference import Reference
 from lever_grpo.training.module import StageModule
 from tests.support import models, vision
 
@@ -84,12 +85,7 @@ def test_an_image_left_out_of_one_pass_alone(stopped, image_task, wrap, blind):
         return run
 
     def score(method, path, *arguments):
-        [strategy] = policies
-        weights = strategy.policy.trainable_state_dict()
-        swapped = strategy.reference and any(
-            w.data_ptr() == strategy.reference[k].data_ptr() for k, w in weights.items()
-        )
-        return during("reference" if swapped else "policy")(method, path, *arguments)
+        return during("reference" if now[-1] == "reference" else "policy")(method, path, *arguments)
 
     def features(method, *arguments):
         states = method(*arguments)
@@ -98,6 +94,7 @@ def test_an_image_left_out_of_one_pass_alone(stopped, image_task, wrap, blind):
     policies = set()
     wrap(TrainStrategy, "begin_stage", lambda begin, s, *a: policies.add(s) or begin(s, *a))
     wrap(PackedBackend, "generate", during("sampler"))
+    wrap(Reference, "compute_logprobs", during("reference"))
     wrap(PackedBackend, "compute_logprobs", lambda m, *a: score(m, *a) if policies else m(*a))
     wrap(MediaEncoder, "_features", features)
     message = stopped("media_ignored", *image_task).findings()["media_ignored"]
@@ -159,7 +156,7 @@ def test_a_reference_taken_before_pretraining(stopped, either, wrap):
     first = {}
     wrap(
         TrainStrategy,
-        "snapshot_reference",
+        "frozen_copy",
         lambda take, s, *_: take(s, first.setdefault(s, s.state_dict())),
     )
     run = stopped("reference_mismatch", *either[1], "checkpoint.metric=last")
@@ -169,11 +166,9 @@ def test_a_reference_taken_before_pretraining(stopped, either, wrap):
 
 def test_a_reference_that_moves(stopped, chat_task, monkeypatch):
     def share(self, weights=None):
-        self.reference = {
-            name: weight.data for name, weight in self.policy.trainable_state_dict().items()
-        }
+        return {name: weight.data for name, weight in self.policy.trainable_state_dict().items()}
 
-    monkeypatch.setattr(TrainStrategy, "snapshot_reference", share)
+    monkeypatch.setattr(TrainStrategy, "frozen_copy", share)
     assert (
         "have moved" in stopped("reference_mismatch", *chat_task).findings()["reference_mismatch"]
     )

@@ -29,7 +29,7 @@ def replies(name):
 
 def agree(player, groups):
     """Assert that the trainer has the sampler's log-probs, and return its output."""
-    output = player.strategy.compute_logprobs(player.task.train[: len(groups)], groups, 1.0)
+    output = player.strategy.forward(player.task.train[: len(groups)], groups, 1.0)
     sampled = sampler_log_probs([rollout for group in groups for rollout in group])
     torch.testing.assert_close(output.log_probs[output.loss_mask], sampled, atol=2e-4, rtol=0)
     return output

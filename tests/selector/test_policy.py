@@ -15,6 +15,7 @@ from lever_grpo.selector.pools import Pools
 from lever_grpo.selector.queries import queries_from_embeddings
 from lever_grpo.selector.sampler import SelectorSampler
 from lever_grpo.strategies.base import TrainStrategy
+from lever_grpo.strategies.reference import Reference, logprobs_with_kl
 from tests.support.commands import composed
 
 SETTINGS = Selector(
@@ -126,10 +127,10 @@ def test_an_example_is_sampled_and_scored_the_same_in_any_batch(bank, queries):
 def test_kl_is_exact_and_the_reference_stays_put(bank, queries):
     policy, options = perturbed(SelectorPolicy(bank, SETTINGS)), every_selection(queries[2])
     strategy = TrainStrategy(policy, composed())
-    compute_logprobs = partial(strategy.compute_logprobs, queries[2:3], [options], 1.0)
-    before = compute_logprobs()
-    strategy.snapshot_reference()
+    before = logprobs_with_kl(strategy, None, queries[2:3], [options], 1.0)
     assert before.kl is None
+    reference = Reference(strategy)
+    compute_logprobs = partial(logprobs_with_kl, strategy, reference, queries[2:3], [options], 1.0)
     assert not compute_logprobs().kl.any()
 
     perturbed(policy)

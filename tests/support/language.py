@@ -6,13 +6,14 @@ from lever_grpo.policies.language.policy import Prompt
 from lever_grpo.recipes.language import make_runner
 from lever_grpo.recipes.model_source import ModelSource
 from lever_grpo.strategies.base import TrainStrategy
+from lever_grpo.strategies.reference import Reference, logprobs_with_kl
 from tests.support.commands import composed
 
 TEXTS = ["buy biga", "fix the old thing, please, and then ship it", "get", "buy biga"]
 
 
 class Actor:
-    """A language policy, with the environment that samples it and the strategy that trains it."""
+    """A language policy, with the runner that samples it and the strategy that trains it."""
 
     def __init__(self, model, *overrides, start=None, device="cpu"):
         config = composed(
@@ -21,12 +22,16 @@ class Actor:
         self.policy = policy = ModelSource(config, start).policy(torch.device(device))
         self.model, self.renderer, self.backend = policy.model, policy.renderer, policy.backend
         self.strategy = TrainStrategy(policy, config)
+        self.reference = None
         runner = make_runner(config, policy)
         self.sample, self.greedy = runner.rollouts, runner.greedy
         self.temperature = runner.sampler.temperature
 
+    def freeze_reference(self):
+        self.reference = Reference(self.strategy)
+
     def compute_logprobs(self, prompts, rollouts):
-        return self.strategy.compute_logprobs(prompts, rollouts, self.temperature)
+        return logprobs_with_kl(self.strategy, self.reference, prompts, rollouts, self.temperature)
 
 
 def perturbed(actor, size=0.05):

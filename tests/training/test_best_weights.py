@@ -16,8 +16,8 @@ from lever_grpo.core.estimates import summarise
 from lever_grpo.core.rollouts import Prediction
 from lever_grpo.runs import checkpoints
 from lever_grpo.runs.checkpoint_metric import checkpoint_score
+from lever_grpo.training.best_weights import BestWeights
 from lever_grpo.training.module import StageModule
-from lever_grpo.training.validation import ValidationCallback
 from tests.support.commands import Run, command, composed, refusal
 
 PEAKED = """
@@ -64,10 +64,10 @@ def test_the_start_is_kept_only_if_it_is_better_by_more_than_noise(right_after, 
         strategy=SimpleNamespace(state_dict=dict),
         predict=lambda _: predictions(right_after),
     )
-    validation = ValidationCallback(context, predictions(range(32)), print, confidence=0.95)
-    validation.change_from_start = lambda _: {}
-    validation.validate(5)
-    assert validation.best.step == kept
+    best = BestWeights(context, predictions(range(32)), print, confidence=0.95)
+    best.change_from_start = lambda _: {}
+    best.catch_up(5)
+    assert best.kept.step == kept
 
 
 @pytest.mark.slow

@@ -5,10 +5,9 @@ import weakref
 
 import pytest
 
-from lever_grpo.strategies.base import TrainStrategy
-from lever_grpo.training.module import StageModule
+from lever_grpo.training.best_weights import BestWeights
 from lever_grpo.training.pipeline import Pipeline
-from lever_grpo.training.validation import ValidationCallback
+from lever_grpo.training.trainer import StageTrainer
 from tests.support.commands import command
 
 
@@ -23,23 +22,23 @@ def uncollected():
 def test_grpo_starts_without_pretrainings_moments_and_copies(
     train, stored_task, monkeypatch, uncollected
 ):
-    held, alive, snapshot, fit = [], {}, StageModule.training_state, TrainStrategy.fit
+    held, alive, snapshot, fit = [], {}, StageTrainer.checkpoint, StageTrainer.fit_stage
 
-    def noting(module):
-        state = snapshot(module)
+    def noting(trainer):
+        state = snapshot(trainer)
         held.extend(
             weakref.ref(moments["exp_avg"]) for moments in state["optimizer"]["state"].values()
         )
         return state
 
-    def counting(strategy, module, callbacks, **options):
-        alive[module.stage] = [reference() is not None for reference in held]
-        assert isinstance(callbacks[1], ValidationCallback)  # it holds copies of the weights
-        held.append(weakref.ref(callbacks[1]))
-        fit(strategy, module, callbacks, **options)
+    def counting(trainer):
+        alive[trainer.module.stage] = [reference() is not None for reference in held]
+        [best] = [weakref.ref(x) for x in trainer.callbacks if isinstance(x, BestWeights)]
+        held.append(best)  # which holds copies of the weights
+        fit(trainer)
 
-    monkeypatch.setattr(StageModule, "training_state", noting)
-    monkeypatch.setattr(TrainStrategy, "fit", counting)
+    monkeypatch.setattr(StageTrainer, "checkpoint", noting)
+    monkeypatch.setattr(StageTrainer, "fit_stage", counting)
     train(*stored_task, "rce.epochs=1", "grpo.max_steps=1")
     assert len(alive["grpo"]) > 1
     assert not any(alive["grpo"])

@@ -160,9 +160,9 @@ def small_device(monkeypatch):
     """Make passes of more than so many rows run out of memory, once a first step has been made."""
 
     def limit(sampled, trained):
-        def step(strategy, lr):
-            steps.append(lr)
-            return take_step(strategy, lr)
+        def step(strategy):
+            steps.append(strategy.lr)
+            return take_step(strategy)
 
         def generate(backend, prompts, count, *arguments):
             if steps and len(prompts) * count > sampled:

@@ -60,7 +60,7 @@ def test_the_old_policy_is_refreshed_each_epoch_and_the_reference_is_not(train, 
 
 
 def test_without_kl_no_reference_is_built(train, stored_task, monkeypatch):
-    monkeypatch.setattr(TrainStrategy, "snapshot_reference", lambda *_: pytest.fail("it was built"))
+    monkeypatch.setattr(TrainStrategy, "frozen_copy", lambda *_: pytest.fail("it was built"))
     assert train(*stored_task, *SHORT, "kl=none", "grpo.max_steps=2").curve("kl") == [None, None]
 
 

@@ -58,6 +58,8 @@ def _echoes_only_when_padded(probe: Probe, i: int) -> bool:
     """
     prompt = probe.examples[i]
     longest = max(probe.examples, key=lambda example: len(example.tokens))
-    batched = _echo_length(prompt, Probe.sample(probe, [prompt, longest]).rollouts[0])
-    alone = Probe.sample(probe, [prompt]).rollouts[0]
+    batched = _echo_length(
+        prompt, Probe.sample(probe, [prompt, longest], reference=None).rollouts[0]
+    )
+    alone = Probe.sample(probe, [prompt], reference=None).rollouts[0]
     return batched > max(_echo_length(prompt, [rollout]) for rollout in alone)

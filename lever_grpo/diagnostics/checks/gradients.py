@@ -12,7 +12,7 @@ from lever_grpo.core.steps import Step
 from lever_grpo.diagnostics.evidence import Probe
 from lever_grpo.diagnostics.finding import REPORT_IT, Finding, Findings
 from lever_grpo.policies.micro_batches import micro_batches
-from lever_grpo.runs.context import RunContext
+from lever_grpo.strategies.reference import logprobs_with_kl
 
 _CERTAIN = -1e-4  # a log-prob above this may have a gradient that rounds to 0
 
@@ -59,7 +59,7 @@ def _detached_finding(parts: dict[str, list[Tensor]]) -> Finding:
     )
 
 
-def kl_dominates(context: RunContext, step: Step) -> Findings:
+def kl_dominates(context: Probe, step: Step) -> Findings:
     """Report that the KL term's gradient is too large beside the reward's.
 
     It measures one micro-batch of live groups alone, where the reward has its best chance.
@@ -72,13 +72,15 @@ def kl_dominates(context: RunContext, step: Step) -> Findings:
     part = micro_batches(live, context.policy.memory.micro_batch_limit(live, size), 0, 1)[0]
     strategy, weights = context.strategy, context.policy.trainable_parameters()
     output = strategy.forward(part.examples, part.rollouts, context.temperature)
-    if strategy.reference is None or not output.log_probs.requires_grad:
+    if context.reference is None or not output.log_probs.requires_grad:
         return
     advantages = torch.cat([*compress(step.advantages, is_group_live)])[part.rows, None]
     gain = (advantages.to(output.log_probs) * output.log_probs)[output.loss_mask].mean()
     reward_norm = _total(strategy.gradient_norms(gain, weights))
     # Sharded weights allow one backward pass for each forward one.
-    kl = strategy.compute_logprobs(part.examples, part.rollouts, context.temperature).kl
+    kl = logprobs_with_kl(
+        strategy, context.reference, part.examples, part.rollouts, context.temperature
+    ).kl
     assert kl is not None
     kl_norm = _total(strategy.gradient_norms(beta * kl[output.loss_mask].mean(), weights))
     if kl_norm > context.config.doctor.kl_gradient * reward_norm > 0:

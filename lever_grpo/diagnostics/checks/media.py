@@ -22,7 +22,7 @@ def media_ignored(probe: Probe) -> Findings:
     if isinstance(probe.sampler, RemoteSampler):  # whose samples need not repeat with their seed
         by_sampler = [server_log_probs(probe, shown) for shown in (probe.examples, examples)]
     else:
-        samples = probe.rollouts, Probe.sample(probe, examples).rollouts
+        samples = probe.rollouts, Probe.sample(probe, examples, reference=None).rollouts
         by_sampler = [list(map(sampler_log_probs, groups)) for groups in samples]
     if any(rollout.contexts for rollout in probe.flat_rollouts):  # which hold the true pixels
         replies = [[rollout.first_reply() for rollout in group] for group in probe.rollouts]

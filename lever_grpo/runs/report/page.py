@@ -72,6 +72,8 @@ def _verdict(summary: Mapping[str, Any], results: Results) -> tuple[str, str]:
     """Return the report's headline on whether GRPO helped, as (CSS class, sentence)."""
     if summary["status"] == "failed":
         return "bad", f"The run failed: {summary['error']}"
+    if summary["status"] == "paused":
+        return "plain", "The run has reached trainer.max_time, and can be resumed."
     if summary["status"] == "stopped":
         finding = summary["findings"][-1]
         return "bad", f"The doctor stopped the run for {finding['code']}. {finding['evidence']}"

@@ -53,6 +53,11 @@ class Run(RunFolder):
         has_begun = self.facts.get("data_fingerprint")
         return bool(has_begun and self.summary_data.get("status") != "finished")
 
+    @property
+    def has_crashed(self) -> bool:
+        """Whether an error has ended the run."""
+        return self.summary_data.get("status") == "failed"
+
     @cached_property
     def grpo_steps(self) -> list[dict[str, Any]]:
         """The logged metrics of each GRPO step."""
@@ -91,7 +96,7 @@ class Run(RunFolder):
         if self.stop_code:
             return f"was stopped for {self.stop_code}"
         if self.is_lost:
-            return "crashed" if self.summary_data else "was killed or is still running"
+            return "crashed" if self.has_crashed else "was killed, is paused or is still running"
         return next((_TROUBLES[code] for code in self.finding_codes if code in _TROUBLES), None)
 
 
@@ -116,7 +121,7 @@ class Arm:
     def lost_counts(self) -> str:
         """The numbers of its lost runs by kind, such as "2 crashed", or else nothing."""
         kinds = Counter(
-            "stopped" if run.stop_code else "crashed" if run.summary_data else "unfinished"
+            "stopped" if run.stop_code else "crashed" if run.has_crashed else "unfinished"
             for run in self.lost.values()
         )
         return ", ".join(f"{count} {kind}" for kind, count in kinds.items())

@@ -13,6 +13,7 @@ from lever_grpo.policies.language.packed_backend import PackedBackend
 from lever_grpo.policies.language.policy import LanguagePolicy, Prompt
 from lever_grpo.policies.micro_batches import micro_batches
 from lever_grpo.strategies.base import TrainStrategy
+from lever_grpo.strategies.reference import Reference, logprobs_with_kl
 from lever_grpo.training.memory.tracker import LiveBytes
 
 _FIRST_TOKEN = 20  # above the special tokens of small vocabularies
@@ -27,16 +28,15 @@ def run_worst_case(
     """
     count = -(-config.grpo.prompts_per_step // config.trainer.ranks)
     prompts = [Prompt(id=i, tokens=(_FIRST_TOKEN + i,) * prompt_tokens) for i in range(count)]
-    if config.kl.name != "none":
-        strategy.snapshot_reference()
+    reference = None if config.kl.name == "none" else Reference(strategy)
     trainable = policy.trainable_parameters()
     moments = [torch.zeros_like(weight) for weight in trainable * 2]
-    held = [*chain(policy.parameters(), policy.buffers(), (strategy.reference or {}).values())]
-    held += moments
+    held = [*chain(policy.parameters(), policy.buffers(), moments)]
+    held += reference.weights.values() if reference else ()
     samples_here = config.sampler.name == "local"
     return {
         "sampling": _peak(held, lambda: _sample(policy, config, prompts) if samples_here else 0),
-        "update": _peak(held, lambda: _update(policy, strategy, config, prompts)),
+        "update": _peak(held, lambda: _update(policy, strategy, reference, config, prompts)),
     }
 
 
@@ -77,7 +77,11 @@ def _sample(policy: LanguagePolicy, config: LanguageConfig, prompts: list[Prompt
 
 
 def _update(
-    policy: LanguagePolicy, strategy: TrainStrategy, config: LanguageConfig, prompts: list[Prompt]
+    policy: LanguagePolicy,
+    strategy: TrainStrategy,
+    reference: Reference | None,
+    config: LanguageConfig,
+    prompts: list[Prompt],
 ) -> float:
     """Run a step's first pass, forward and backward, on top of an earlier pass's gradients."""
     rollouts = [Rollout((_FIRST_TOKEN,) * policy.max_actions)] * config.grpo.full_group_size
@@ -86,7 +90,7 @@ def _update(
     first = micro_batches(groups, limit, rank=0, world_size=1)[0]
     for weight in policy.trainable_parameters():
         weight.grad = torch.zeros_like(weight)
-    output = strategy.compute_logprobs(first.examples, first.rollouts, config.sampling.temperature)
+    output = logprobs_with_kl(strategy, reference, first.examples, first.rollouts, 1.0)
     (output.log_probs + output.entropy).sum().backward()
     policy.zero_grad()
     return 0

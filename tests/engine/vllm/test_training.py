@@ -63,9 +63,9 @@ def test_the_next_step_is_sampled_during_the_update_and_rewards_stay_on_the_main
 ):
     from lever_grpo.strategies.base import TrainStrategy
 
-    def step_once_the_next_is_asked_for(strategy, lr):
+    def step_once_the_next_is_asked_for(strategy):
         asked.append(arrived.acquire(timeout=30) if len(asked) < 2 else None)
-        return step(strategy, lr)
+        return step(strategy)
 
     def note(route, body):
         seeds.append(body.get("sampling_params", {}).get("seed"))

@@ -120,7 +120,7 @@ def test_checkpointing_and_a_chunked_head_change_nothing(chat_model, attention, 
         )
         actor = perturbed(Actor(chat_model, *SETTINGS, *execution))
         prompts = prompts_of(actor)
-        actor.strategy.snapshot_reference()
+        actor.freeze_reference()
         rollouts = perturbed(actor).sample(prompts, 2, seeds=range(4))
         output = actor.compute_logprobs(prompts, rollouts)
         norm = actor.model.get_base_model().model.layers[0].input_layernorm
@@ -137,13 +137,13 @@ def test_the_reference_is_the_policy_as_it_was_and_copies_only_what_trains(chat_
     prompts = prompts_of(actor)
     rollouts = actor.sample(prompts, 2, seeds=range(4))
     before = actor.compute_logprobs(prompts, rollouts).log_probs
-    actor.strategy.snapshot_reference()
+    actor.freeze_reference()
     assert not actor.compute_logprobs(prompts, rollouts).kl.any()
     after = perturbed(actor).compute_logprobs(prompts, rollouts)
     gap = before - after.log_probs
     assert gap.abs().max() > 0.1
     torch.testing.assert_close(after.kl, gap.exp() - gap - 1, atol=1e-4, rtol=1e-4)
-    assert all("lora_" in name for name in actor.strategy.reference_state_dict()) == bool(lora)
+    assert all("lora_" in name for name in actor.reference.state_dict()) == bool(lora)
 
 
 @pytest.mark.parametrize(("dtype", "lora"), [("float32", 4), ("bfloat16", 4), ("bfloat16", 0)])

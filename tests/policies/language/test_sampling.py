@@ -30,7 +30,7 @@ def shares(rollouts):
 
 def test_all_log_probs_use_the_temperature(make):
     actor = fix_logits(make("sampling.temperature=0.5"), {A: 0, B: math.log(2)})
-    actor.strategy.snapshot_reference()
+    actor.freeze_reference()
     rollouts = draw(actor, 200)
     output = actor.compute_logprobs(prompts_of(actor)[:1], [rollouts[:1]])
     expected = [math.log(0.8 if token == B else 0.2) for token in rollouts[0].actions]

@@ -128,7 +128,7 @@ def test_other_media_change_the_samplers_the_policys_and_the_references_log_prob
     make, media, family, attention
 ):
     actor = make(family, f"execution.attention={attention}")
-    actor.strategy.snapshot_reference()
+    actor.freeze_reference()
     perturbed(actor, 0.01)
 
     def passes(prompt):
@@ -221,7 +221,7 @@ def test_a_frozen_tower_runs_once_for_each_medium_in_a_step(make, media, family,
         lambda *_: runs.append(1)
     )
     monkeypatch.setattr(Picture, "load", lambda self: decoded.append(self) or load(self))
-    actor.strategy.snapshot_reference()
+    actor.freeze_reference()
     prompts = mixed(actor, media)[:4]  # two images, one of them twice, and a clip
     rollouts = actor.sample(prompts, 2, seeds=range(4))
     for prompt, group in zip(prompts, rollouts, strict=True):
@@ -236,7 +236,7 @@ def test_the_reference_has_its_own_connector(make, media, family):
     actor = make(family, "tune_mm_llm=false")
     prompts, rollouts = mixed(actor, media)[:1], [[Rollout((70, 71))]]
     before = actor.compute_logprobs(prompts, rollouts).log_probs
-    actor.strategy.snapshot_reference()
+    actor.freeze_reference()
     after = perturbed(actor, 0.2).compute_logprobs(prompts, rollouts)
     gap = before - after.log_probs
     assert gap.abs().max() > 0.05

@@ -1,4 +1,4 @@
-"""Validating a policy while it trains, and keeping the weights that score best."""
+"""The callback that keeps the weights which score best in validation."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -15,7 +15,7 @@ from lever_grpo.runs.checkpoint_metric import checkpoint_score
 from lever_grpo.runs.context import RunContext
 from lever_grpo.runtime import console
 
-_Report = Callable[["ValidationCallback"], None]  # called after each validation
+_Report = Callable[["BestWeights"], None]  # called after each validation
 _PERMUTATIONS = 400
 
 
@@ -28,8 +28,8 @@ class ValidatedWeights:
     predictions: list[Prediction]
 
 
-class ValidationCallback(Callback):
-    """Validates every `eval_every` steps and at the end, and keeps the best weights.
+class BestWeights(Callback):
+    """Keeps a stage's validation curve, and a copy of the weights that have scored best.
 
     The starting weights are the best if they beat all others with this `confidence`. Without one,
     they compete as any others do.
@@ -45,35 +45,40 @@ class ValidationCallback(Callback):
     ) -> None:
         self.context, self.report, self.confidence = context, report, confidence
         self.start = ValidatedWeights(first_step, context.strategy.state_dict(), start)
-        self.best = self.latest = self.start
+        self.kept = self.latest = self.start
         self.leader = self.start  # the best, but for a start that needs `confidence`
         self.curve = {first_step: context.task.summarise(start)}  # the metrics, by step
 
-    def on_train_batch_start(self, trainer: Any, module: Any, *_: Any) -> None:
-        last_due = module.steps_done - module.steps_done % module.eval_every
-        if last_due > max(self.curve):  # the run was saved when that validation failed
-            self.validate(module.steps_done)
+    def on_validation_batch_end(self, trainer: Any, module: Any, predictions: Any, *_: Any) -> None:
+        self._record(module.steps_done, predictions)
+        point = self.curve[module.steps_done]
+        module.log_metrics({f"val/{x}": point[x] for x in ("weights_moved", "outputs_changed")})
 
-    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
-        if module.finished or any(x.number % module.eval_every == 0 for x in outputs["steps"]):
-            self.validate(module.steps_done)
+    def on_validation_end(self, trainer: Any, module: Any) -> None:
+        self.report(self)  # only now, when any weight average has been swapped out again
 
-    def validate(self, step: int) -> None:
-        """Evaluate the present weights on the validation set, unless this step has been."""
-        if step in self.curve:
-            return
+    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        rows = list(map(asdict, self.leader.predictions))
+        scored = {"predictions": rows, "curve": self.curve, "identity": self.context.task.identity}
+        checkpoint["best"] = vars(self.leader) | scored
+
+    def catch_up(self, step: int) -> None:
+        """Validate a resumed checkpoint's weights, unless that was done before it was saved."""
+        if step not in self.curve:
+            self._record(step, self.context.predict(self.context.task.val))
+            self.report(self)
+
+    def _record(self, step: int, predictions: list[Prediction]) -> None:
         context = self.context
-        predictions = context.predict(context.task.val)
         self.latest = ValidatedWeights(step, context.strategy.state_dict(), predictions)
         self.curve[step] = context.task.summarise(predictions) | self.change_from_start(self.latest)
         is_first = self.confidence and self.leader is self.start
         if is_first or self._lead(predictions, self.leader.predictions) >= 0:
             self._set_leader(self.latest)
-        self.report(self)
 
     def _set_leader(self, leader: ValidatedWeights) -> None:
         self.leader = leader
-        self.best = self.start if self.confidence and self._start_beats(leader) else leader
+        self.kept = self.start if self.confidence and self._start_beats(leader) else leader
 
     def _start_beats(self, other: ValidatedWeights) -> bool:
         """Say whether the start is better by more than noise, in a paired permutation test."""
@@ -110,12 +115,7 @@ class ValidationCallback(Callback):
         changed = fmean(new.actions != old.actions for new, old in pairs)
         return {"weights_moved": distance, "outputs_changed": changed}
 
-    def state_dict(self) -> dict[str, Any]:
-        rows = list(map(asdict, self.leader.predictions))
-        scored = {"predictions": rows, "curve": self.curve, "identity": self.context.task.identity}
-        return vars(self.leader) | scored
-
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+    def restore(self, saved: Mapping[str, Any]) -> None:
         """Restore the best weights. If the grader has changed since, score them again."""
         step, curve = saved["step"], saved.get("curve", {})
         predictions = [Prediction(**row) for row in saved["predictions"]]

@@ -1,0 +1,66 @@
+"""The rollouts that a GRPO step trains on, with all that their loss needs beside the policy."""
+
+from collections.abc import Sequence
+from itertools import compress
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from lever_grpo.algorithm.loss import LossInputs
+from lever_grpo.core.rollouts import Group
+from lever_grpo.policies.protocol import PolicyOutput
+
+
+class TrainBatch:
+    """Scored groups, whose rollouts are its rows, with an advantage and a loss weight for each.
+
+    `advantages` has each group's [rollouts], or [rollouts, actions] if each action has its own.
+    `loss_weights` is [rows]. Tied groups have no policy gradient, and are left out unless
+    `keeps_tied`.
+    """
+
+    def __init__(
+        self,
+        groups: Sequence[Group],
+        advantages: Sequence[Tensor],
+        loss_weights: Tensor,
+        keeps_tied: bool,
+        device: torch.device,
+    ) -> None:
+        is_kept = [len(values) > 0 and bool(keeps_tied or values.any()) for values in advantages]
+        sizes = torch.tensor(list(map(len, advantages)))
+        rows = torch.tensor(is_kept).repeat_interleave(sizes)
+        self.groups = list(compress(groups, is_kept))
+        self.rollouts = [rollout for group in self.groups for rollout in group.rollouts]
+        self.advantages = torch.column_stack([torch.cat([*advantages])[rows]]).to(device)
+        self.loss_weights = loss_weights[rows].to(device)
+        self.chosen_count = sum(rollout.chosen_count for rollout in self.rollouts)
+        self.old_log_probs: dict[int, Tensor] = {}  # by row: [actions]
+        self.is_fresh = True  # whether the weights are still those that sampled the rollouts
+
+    def loss_inputs(self, output: PolicyOutput, rows: list[int], beta: float) -> LossInputs:
+        """Put the policy's output for some rows together with what else their loss needs."""
+        # Fresh rollouts have no old log-probs yet. The weights that sampled them also make their
+        # first pass here, so that pass supplies them, with no extra work and no rounding gap.
+        if self.is_fresh:
+            for row, log_probs in zip(rows, output.log_probs.detach(), strict=True):
+                self.old_log_probs[row] = log_probs[: len(self.rollouts[row].actions)]
+        sampled = [torch.tensor(self.rollouts[row].log_probs or ()) for row in rows]
+        width = output.log_probs.shape[1]
+
+        def padded(values: list[Tensor]) -> Tensor:
+            return pad_sequence(values, batch_first=True).to(output.log_probs)
+
+        return LossInputs(
+            log_probs=output.log_probs,
+            old_log_probs=padded([self.old_log_probs[row] for row in rows]),
+            sampler_log_probs=padded(sampled) if all(map(len, sampled)) else None,
+            reference_log_probs=output.reference_log_probs,
+            entropy=output.entropy,
+            kl=output.kl,
+            beta=beta,
+            advantages=self.advantages[rows, :width].expand(-1, width),
+            loss_mask=output.loss_mask,
+            loss_weights=self.loss_weights[rows],
+        )
