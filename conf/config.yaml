@@ -25,6 +25,7 @@ init_from: null # a finished run whose policy this one starts from
 branch_from: null # a run whose GRPO this one goes on with, under other settings
 step: null # GRPO's step to take from init_from, branch_from or run; `last` is the latest
 overwrite: false # replace the results already in the output folder
+migrated_from: null # the version that began a stored run, if it read data in another way
 cache_dir: ${oc.env:LEVER_GRPO_CACHE,${oc.env:XDG_CACHE_HOME,'~/.cache'}/lever-grpo}
 
 data:
@@ -43,7 +44,6 @@ data:
   encoding: null # of text files; null takes UTF-8, UTF-16, UTF-32 or Windows-1252
   skip_bad_rows: false
   on_omission: stop # or warn, where the rows show that the model would miss a part of them
-  legacy: false # read and split as version 0.1 did; its stored runs get true
   seed: 0 # splits and subsets; apart from `seed`, so that seeds share their data
 
 tasks: {} # +tasks.NAME.share=2 +tasks.NAME.weight=0.5; both are 1 unless given

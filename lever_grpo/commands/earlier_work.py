@@ -7,7 +7,7 @@ from lever_grpo.config.schema import Config
 from lever_grpo.errors import UserError
 from lever_grpo.runs.folder import RunFolder
 from lever_grpo.runs.inputs import input_hashes
-from lever_grpo.runs.migration import migrated, stored_inputs
+from lever_grpo.runs.migration.records import migrated, stored_inputs
 from lever_grpo.runs.settings_file import config_to_dict
 from lever_grpo.runs.sharing import content_settings, result_settings
 

@@ -24,7 +24,7 @@ from lever_grpo.config.paths import with_absolute_paths
 from lever_grpo.core.seeds import digest
 from lever_grpo.errors import UserError
 from lever_grpo.runs.folder import RunFolder, RunSource, SweepJob
-from lever_grpo.runs.migration import earlier_defaults
+from lever_grpo.runs.migration.records import earlier_defaults
 from lever_grpo.runtime import cluster, secrets
 
 _COMMAND_KEYS = ("run", "input", "output", "merge", "dtype")

@@ -14,7 +14,7 @@ from lever_grpo.config.schema import Config
 from lever_grpo.errors import UserError
 from lever_grpo.runs.folder import RunFolder
 from lever_grpo.runs.inputs import input_hashes
-from lever_grpo.runs.migration import has_unchanged_files, migrated, stored_inputs
+from lever_grpo.runs.migration.records import has_unchanged_files, migrated, stored_inputs
 from lever_grpo.runs.model_record import content_hash, model_fingerprints, model_sources
 from lever_grpo.runs.settings_file import config_to_dict
 from lever_grpo.runtime import cluster, console

@@ -21,7 +21,7 @@ from lever_grpo.config.source_code import check_defined
 from lever_grpo.errors import UserError
 from lever_grpo.runs.folder import RunFolder
 from lever_grpo.runs.inputs import input_hashes
-from lever_grpo.runs.migration import stored_inputs
+from lever_grpo.runs.migration.records import stored_inputs
 from lever_grpo.runs.settings_file import config_to_dict
 from lever_grpo.runs.sharing import content_settings, result_settings
 

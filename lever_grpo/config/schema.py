@@ -111,7 +111,6 @@ class Data(Section):
     max_test: Annotated[PositiveInt | Literal["auto"] | None, mark.FreeOnEvaluate]
     max_split_test: PositiveInt
     encoding: Annotated[str | None, mark.FreeOnResume, mark.FreeOnPredict]
-    legacy: bool
     skip_bad_rows: Annotated[bool, mark.FreeOnPredict]
     on_omission: Annotated[Literal["stop", "warn"], mark.FreeOnPredict, mark.Incidental]
     seed: NonNegativeInt
@@ -188,6 +187,7 @@ class Config(Section):
     branch_from: Annotated[str | None, mark.LocalPath, mark.FreeOnBranch]
     step: Annotated[PositiveInt | Literal["last"] | None, mark.FreeOnBranch, mark.FreeOnPredict]
     overwrite: Annotated[bool, mark.PerMachine, mark.FreeOnPredict]
+    migrated_from: Literal["0.1"] | None
     cache_dir: Annotated[str, mark.PerMachine, mark.FreeOnPredict]
     data: Data
     tasks: Annotated[dict[str, TaskMix], mark.FreeOnBranch]

@@ -19,8 +19,7 @@ def media_of(record: Record, data: Data) -> tuple[Medium, ...]:
     """Return the images or the videos in a record's media columns.
 
     Paths are relative to `data.media_root`, or else to the record's file. The files are found here,
-    and decoded later. Raises ValueError, with the cause, for a bad row. Under `data.legacy`, that
-    includes one whose entries are objects such as verl's.
+    and decoded later. Raises ValueError, with the cause, for a bad row.
     """
     if not find_columns(tuple(record.fields), COLUMNS):
         return ()
@@ -40,17 +39,17 @@ def media_of(record: Record, data: Data) -> tuple[Medium, ...]:
         raise ValueError(f"it has {len(images or clips)} media, and the limit is {MAX_IMAGES}")
     folder = record.folder(data.media_root)
     if images:
-        return tuple(picture_of(_unwrap(x, "image", record, data)[0], folder) for x in images)
-    sources = (_unwrap(entry, "video", record, data) for entry in clips)
+        return tuple(picture_of(_unwrap(x, "image", record)[0], folder) for x in images)
+    sources = (_unwrap(entry, "video", record) for entry in clips)
     return tuple(clip_of(source, folder, fps or cells.get("fps")) for source, fps in sources)
 
 
-def _unwrap(entry: Any, kind: str, record: Record, data: Data) -> tuple[Any, Any]:
+def _unwrap(entry: Any, kind: str, record: Record) -> tuple[Any, Any]:
     """Return the source and any frame rate in an entry such as {"video": "a.mp4", "fps": 1}.
 
     Any other entry is its own source.
     """
-    if data.legacy or not isinstance(entry, dict) or entry.get(kind) is None:
+    if not isinstance(entry, dict) or entry.get(kind) is None:
         return entry, None
     options = {key: value for key, value in entry.items() if value is not None}
     source = options.pop(kind)

@@ -67,78 +67,14 @@ def fingerprint(rows: Sequence[Row]) -> str:
     return hasher.hexdigest()[:16]
 
 
-def make_splits(
-    train: list[R], val: list[R] | None, test: list[R] | None, settings: Data
-) -> Splits[R]:
-    """Shuffle and cap the splits, holding out training rows for `val` or `test` if it is None.
-
-    Shares and caps count distinct questions. Training rows whose question is in the given `val` or
-    `test` are dropped, and listed in the result's `leaks`.
-    """
-    pool = _ShuffledRows(train, settings.seed, counts_rows=settings.legacy)
-    leaks = pool.drop(_hash_inputs([*(val or []), *(test or [])], settings.seed)).tolist()
-    held_out = {}
-    limits = {"test": settings.test_limit(is_given=test is not None), "val": settings.max_val}
-    for (split, limit), rows in zip(limits.items(), (test, val), strict=True):
-        if rows is not None and split == "test" and settings.max_test == "auto":
-            held_out[split] = given_test(rows, settings)
-            continue
-        if rows is None:
-            tasks = pool.by_task(pool.questions())
-            taken = np.concatenate([pool.hold_out(task, split, limit, settings) for task in tasks])
-            dropped = pool.drop(pool.hashes[taken])
-            rows = [train[i] for i in taken]
-            copies = f", with their {len(dropped) - len(taken):,} repeats" * (
-                len(dropped) > len(taken)
-            )
-            console.say(
-                f"No data.{split}: holding out {len(rows)} training rows{copies}, by data.seed."
-            )
-        held_out[split] = subset(rows, split, limit, settings.seed, settings.legacy)
-    if not len(pool.order):
-        raise UserError(f"{settings.train}: no training rows are left beside the held-out ones.")
-    kept = pool.take("train", settings.max_train)
-    return Splits(kept, held_out["val"], held_out["test"], [train[i].where for i in leaks])
-
-
-def given_test(rows: list[R], settings: Data) -> list[R]:
-    """Return the rows to score of a test split that was given. Unless capped, that is all.
-
-    Only a row with another's very prompt and truth is left out, since it adds no evidence.
-    """
-    if settings.max_test != "auto":
-        return subset(rows, "test", settings.max_test, settings.seed)
-    shuffled = []
-    for _, same in itertools.groupby(rows, lambda row: row.set_name):
-        in_set = _ShuffledRows(list(same), settings.seed)
-        shuffled += [in_set.rows[i] for i in in_set.in_turns(in_set.order)]
-    distinct = {(x.set_name, x.input, x.media, x.setup, x.truth): x for x in shuffled}
-    if len(distinct) < len(rows):
-        console.say(
-            f"The {len(rows):,} test rows hold {len(distinct):,} questions. Each is evaluated once."
-        )
-    return list(distinct.values())
-
-
-def subset(
-    rows: list[R], split: str, limit: int | None, seed: int, counts_rows: bool = False
-) -> list[R]:
-    """Return the rows of at most `limit` questions of each set, shuffled by content and seed."""
-    sets = (list(same) for _, same in itertools.groupby(rows, lambda row: row.set_name))
-    return [
-        row for each in sets for row in _ShuffledRows(each, seed, counts_rows).take(split, limit)
-    ]
-
-
-class _ShuffledRows(Generic[R]):
+class ShuffledRows(Generic[R]):
     """Rows ordered by a hash of their input, so a file sorted by class gives the same order.
 
-    It works on their indices, since each pass over a million shuffled objects takes long. With
-    `counts_rows`, each repeat of a question counts as a question of its own.
+    It works on their indices, since each pass over a million shuffled objects takes long.
     """
 
-    def __init__(self, rows: list[R], seed: int, counts_rows: bool = False) -> None:
-        self.rows, self.counts_rows = rows, counts_rows
+    def __init__(self, rows: list[R], seed: int) -> None:
+        self.rows = rows
         self.hashes = _hash_inputs(rows, seed)
         self.order = np.argsort(self.hashes, kind="stable")  # indices of the remaining rows
         self._break_ties()
@@ -148,7 +84,7 @@ class _ShuffledRows(Generic[R]):
 
     def questions(self) -> np.ndarray:
         """Return the index of one remaining row for each question."""
-        if self.counts_rows or not len(self.order):
+        if not len(self.order):
             return self.order
         ordered = self.hashes[self.order]
         return self.order[np.append(True, ordered[1:] != ordered[:-1])]
@@ -187,8 +123,6 @@ class _ShuffledRows(Generic[R]):
             chosen = self.in_turns(
                 self.order[np.isin(self.hashes[self.order], self.hashes[chosen])]
             )
-        elif split != "train" and len(np.unique(self.hashes[chosen])) < len(chosen):
-            console.warn(f"data.legacy counts repeated {split} rows, so intervals are too narrow.")
         return [self.rows[i] for i in chosen.tolist()]
 
     def hold_out(self, task: np.ndarray, split: str, limit: int | None, data: Data) -> np.ndarray:
@@ -216,6 +150,75 @@ class _ShuffledRows(Generic[R]):
             self.order[tied].tolist(),
             key=lambda i: (bytes(self.hashes[i]), rows[i].input, str(rows[i].content)),
         )
+
+
+def make_splits(
+    train: list[R],
+    val: list[R] | None,
+    test: list[R] | None,
+    settings: Data,
+    shuffled: type[ShuffledRows[R]] = ShuffledRows,
+) -> Splits[R]:
+    """Shuffle and cap the splits, holding out training rows for `val` or `test` if it is None.
+
+    Shares and caps count distinct questions. Training rows whose question is in the given `val` or
+    `test` are dropped, and listed in the result's `leaks`.
+    """
+    pool = shuffled(train, settings.seed)
+    leaks = pool.drop(_hash_inputs([*(val or []), *(test or [])], settings.seed)).tolist()
+    held_out = {}
+    limits = {"test": settings.test_limit(is_given=test is not None), "val": settings.max_val}
+    for (split, limit), rows in zip(limits.items(), (test, val), strict=True):
+        if rows is not None and split == "test" and settings.max_test == "auto":
+            held_out[split] = given_test(rows, settings)
+            continue
+        if rows is None:
+            tasks = pool.by_task(pool.questions())
+            taken = np.concatenate([pool.hold_out(task, split, limit, settings) for task in tasks])
+            dropped = pool.drop(pool.hashes[taken])
+            rows = [train[i] for i in taken]
+            copies = f", with their {len(dropped) - len(taken):,} repeats" * (
+                len(dropped) > len(taken)
+            )
+            console.say(
+                f"No data.{split}: holding out {len(rows)} training rows{copies}, by data.seed."
+            )
+        held_out[split] = subset(rows, split, limit, settings.seed, shuffled)
+    if not len(pool.order):
+        raise UserError(f"{settings.train}: no training rows are left beside the held-out ones.")
+    kept = pool.take("train", settings.max_train)
+    return Splits(kept, held_out["val"], held_out["test"], [train[i].where for i in leaks])
+
+
+def given_test(rows: list[R], settings: Data) -> list[R]:
+    """Return the rows to score of a test split that was given. Unless capped, that is all.
+
+    Only a row with another's very prompt and truth is left out, since it adds no evidence.
+    """
+    if settings.max_test != "auto":
+        return subset(rows, "test", settings.max_test, settings.seed)
+    shuffled = []
+    for _, same in itertools.groupby(rows, lambda row: row.set_name):
+        in_set = ShuffledRows(list(same), settings.seed)
+        shuffled += [in_set.rows[i] for i in in_set.in_turns(in_set.order)]
+    distinct = {(x.set_name, x.input, x.media, x.setup, x.truth): x for x in shuffled}
+    if len(distinct) < len(rows):
+        console.say(
+            f"The {len(rows):,} test rows hold {len(distinct):,} questions. Each is evaluated once."
+        )
+    return list(distinct.values())
+
+
+def subset(
+    rows: list[R],
+    split: str,
+    limit: int | None,
+    seed: int,
+    shuffled: type[ShuffledRows[R]] = ShuffledRows,
+) -> list[R]:
+    """Return the rows of at most `limit` questions of each set, shuffled by content and seed."""
+    sets = (list(same) for _, same in itertools.groupby(rows, lambda row: row.set_name))
+    return [row for each in sets for row in shuffled(each, seed).take(split, limit)]
 
 
 def _hash_inputs(rows: Sequence[Row], seed: int) -> np.ndarray:

@@ -16,7 +16,7 @@ from lever_grpo.policies.language.decoding.token_sampler import TokenSampler
 from lever_grpo.policies.language.memory_plan import SamplingBatch
 from lever_grpo.policies.language.policy import LanguagePolicy
 from lever_grpo.policies.memory_plan import is_out_of_memory
-from lever_grpo.rendering.renderer import Rendered
+from lever_grpo.rendering.tokens import Rendered
 from lever_grpo.runtime import console
 
 

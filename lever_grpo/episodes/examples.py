@@ -12,7 +12,8 @@ from lever_grpo.data.records import BadRows
 from lever_grpo.errors import UserError
 from lever_grpo.policies.language.policy import Prompt
 from lever_grpo.rendering.chat_template import left_out
-from lever_grpo.rendering.renderer import Renderer, Tokens, token_count_bound
+from lever_grpo.rendering.renderer import Renderer
+from lever_grpo.rendering.tokens import Tokens, token_count_bound
 from lever_grpo.runtime import console
 
 EAGER_ROWS = 1000  # this many rows at the start are always tokenised at once

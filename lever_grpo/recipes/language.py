@@ -1,7 +1,7 @@
 """The recipe that puts a language model together with its data and its reward functions."""
 
 from datetime import date
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from lever_grpo.config.language import LanguageConfig
+from lever_grpo.config.schema import Data
 from lever_grpo.data.chat.conversations import ChatRow
-from lever_grpo.data.splits import Splits, data_changed_error, given_test, make_splits
+from lever_grpo.data.splits import Splits, data_changed_error, given_test
 from lever_grpo.diagnostics.checks import episodes
 from lever_grpo.diagnostics.checks.boundary import boundary_leak
 from lever_grpo.diagnostics.checks.template import template_mismatch
@@ -28,10 +29,11 @@ from lever_grpo.errors import UserError
 from lever_grpo.models.rope import fix_rotary_factors
 from lever_grpo.policies.language.policy import LanguagePolicy
 from lever_grpo.recipes.model_source import ModelSource
-from lever_grpo.rendering.source import has_processor
 from lever_grpo.runs.context import RunContext
 from lever_grpo.runs.export import Export
 from lever_grpo.runs.folder import start_date
+from lever_grpo.runs.migration.records import stored_has_media
+from lever_grpo.runs.migration.rows import data_settings, read_splits
 from lever_grpo.runtime import allocator, console, ranks
 from lever_grpo.runtime.garbage_collection import without_garbage_collection
 from lever_grpo.tasks import custom
@@ -74,11 +76,15 @@ def load_task(config: LanguageConfig, device: torch.device) -> tuple[ModelSource
     """Load the task to train on, and all of the model but its weights."""
     today = ranks.on_rank_zero(lambda: start_date(config))
     spec = _spec(config, device)
-    rows = _read_rows(config, spec)
-    rewards = _rewards(config, spec, device)
-    check_rows([*chain(*rows.values())], config, spec, rewards)
-    splits = make_splits(rows["train"], rows.get("val"), rows.get("test"), config.data)
-    return _source_and_task(config, spec, splits, rewards, config.init_from, today)
+    rewards = cache(partial(_rewards, config, spec, device))  # they load after the rows
+
+    def read_checked_rows(data: Data) -> dict[str, list[ChatRow]]:
+        rows = _read_rows(config, spec, data)
+        check_rows([*chain(*rows.values())], config, spec, rewards())
+        return rows
+
+    splits = read_splits(config, read_checked_rows, spec.special)
+    return _source_and_task(config, spec, splits, rewards(), config.init_from, today)
 
 
 def make_runner(
@@ -98,15 +104,15 @@ def reopen(
     config: LanguageConfig, export: Export | None, device: torch.device
 ) -> tuple[LanguagePolicy, ChatTask]:
     """Load a finished run's policy or else the untrained one, and a task with the test data."""
-    spec, data = _spec(config, device), config.data
+    spec = _spec(config, device)
+    data = data_settings(config, spec.special)
     rewards = _rewards(config, spec, device)
     if data.test:
-        rows = {"test": spec.read(data.test, "test", data)}
-        check_rows(rows["test"], config, spec, rewards)
-        test = given_test(rows["test"], data)
+        rows = spec.read(data.test, "test", data)
+        check_rows(rows, config, spec, rewards)
+        test = given_test(rows, data)
     else:
-        rows = _read_rows(config, spec)
-        splits = make_splits(rows["train"], rows.get("val"), rows.get("test"), data)
+        splits = read_splits(config, partial(_read_rows, config, spec), spec.special)
         if export and not export.was_trained_on(splits.fingerprint):
             raise data_changed_error(data)
         test = splits.test
@@ -122,8 +128,7 @@ def untrained(
     config: LanguageConfig, record: dict[str, Any], device: torch.device
 ) -> LanguagePolicy:
     """Load the model as the run began, without any of its data."""
-    # A record from before `has_media` existed belongs to a run that ended with an export.
-    has_media = record.get("has_media", has_processor(Path(str(config.resume), "export")))
+    has_media = stored_has_media(record, Path(str(config.resume)))
     return ModelSource(config, config.init_from, has_media, start_date(config)).load(device, False)
 
 
@@ -193,11 +198,11 @@ def _rewards(config: LanguageConfig, spec: TaskSpec, device: torch.device) -> Re
     return Rewards(settings, {**spec.rewards, "judge": judge, **models})
 
 
-def _read_rows(config: LanguageConfig, spec: TaskSpec) -> dict[str, list[ChatRow]]:
+def _read_rows(config: LanguageConfig, spec: TaskSpec, data: Data) -> dict[str, list[ChatRow]]:
     """Read the data, or generate sample data, and return the rows of each split that it has."""
-    data, rows = config.data, spec.read_splits(config.data)
+    rows = spec.read_splits(data)
     if data.train is None:
-        if not (data.is_own_task or config.environment.factory):
+        if not (config.data.is_own_task or config.environment.factory):
             console.say("No data.train: using generated sample data.")
         rows = spec.sample_rows(data) | rows
     if set(config.reward.functions) <= set(spec.rewards):

@@ -8,7 +8,7 @@ import torch
 from lever_grpo.core.rollouts import GroupedRollouts, Rollout
 from lever_grpo.models.vision.families import Inputs
 from lever_grpo.models.vision.processor import MediaProcessor
-from lever_grpo.rendering.renderer import Rendered, Tokens
+from lever_grpo.rendering.tokens import Rendered, Tokens
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

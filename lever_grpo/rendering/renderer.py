@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import date
 from functools import partial
 from pathlib import Path
@@ -25,38 +24,13 @@ from lever_grpo.rendering.chat_template import (
     with_defaults,
 )
 from lever_grpo.rendering.reply_format import OPEN_THOUGHT, ReplyFormat
-
-Tokens = tuple[int, ...]
-Completions = Sequence[Sequence[Tokens]]  # a group of completions for each prompt
+from lever_grpo.rendering.tokens import Rendered, Tokens, token_count_bound
 
 _BREAK = "\ufdd0"  # a Unicode noncharacter, which escapes a control token by splitting it in two
 _ZERO_WIDTH_SPACE = "\u200b"  # replaces `_BREAK` in a text that a processor will encode whole
 _TAG = re.compile(r"<.+>|\[.+\]")  # an added token that is markup, and not a word or whitespace
 _ANCHOR = 64  # characters before a text, which decide how its start is tokenised
 _SYSTEM, _TOOL = ({"role": role, "content": QUESTION} for role in ("system", "tool"))
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Rendered:
-    """A tokenised prompt, with its images or video."""
-
-    tokens: Tokens  # each medium is a single placeholder here, since its length can vary
-    media: tuple[Medium, ...] = ()
-    text: str = ""  # the text of `tokens`; set only if there are media
-
-    @property
-    def length(self) -> int:
-        """The prompt's length in tokens. A subclass that has measured its media counts them."""
-        return len(self.tokens)
-
-    @property
-    def parts(self) -> tuple["Rendered", ...]:
-        """The stretches that were tokenised apart, and so have their media expanded apart."""
-        return (self,)
-
-    def room(self, max_new_tokens: int) -> int:
-        """Return how many tokens may be sampled after the prompt, under this setting."""
-        return max_new_tokens
 
 
 class Renderer:
@@ -364,12 +338,3 @@ class Renderer:
     def _encode(self, text: str) -> Tokens:
         """Tokenise text as it stands, adding no special tokens."""
         return tuple(self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
-
-
-def token_count_bound(text: str) -> int:
-    """Return an upper bound on the number of tokens in a text, without tokenising it.
-
-    No token is shorter than a byte. The margin is for tokens that stand around the text, or that
-    split differently at its edges.
-    """
-    return len(text.encode()) + 8

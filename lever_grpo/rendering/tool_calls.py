@@ -14,7 +14,7 @@ import yaml
 from lever_grpo.data.chat.conversations import Message
 from lever_grpo.data.chat.tools import Tools
 from lever_grpo.rendering.chat_template import ANSWER, PROBE, calling
-from lever_grpo.rendering.renderer import Tokens
+from lever_grpo.rendering.tokens import Tokens
 from lever_grpo.rendering.turns import TurnRenderer
 
 _NAMED_CALL = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}

@@ -3,7 +3,7 @@
 from lever_grpo.core.episodes import Episode
 from lever_grpo.core.rollouts import Rollout
 from lever_grpo.rendering.context import Context
-from lever_grpo.rendering.renderer import Rendered
+from lever_grpo.rendering.tokens import Rendered
 
 
 class Transcript:

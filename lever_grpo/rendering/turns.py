@@ -20,8 +20,9 @@ from lever_grpo.rendering.chat_template import (
     calling,
 )
 from lever_grpo.rendering.context import Context
-from lever_grpo.rendering.renderer import Rendered, Renderer, Tokens
+from lever_grpo.rendering.renderer import Renderer
 from lever_grpo.rendering.reply_format import THOUGHT_FIELDS, ReplyFormat
+from lever_grpo.rendering.tokens import Rendered, Tokens
 
 _MARKERS = re.compile(f"[{ANSWER}{QUESTION}{THOUGHT}]")
 _LONGEST_TOKEN = 32  # characters, about; it spares tokenising the whole of a vast text

@@ -13,7 +13,7 @@ from lever_grpo.config.schema import Config
 from lever_grpo.data import files
 from lever_grpo.errors import UserError
 from lever_grpo.runs.folder import RunFolder, start_date
-from lever_grpo.runs.migration import has_unchanged_files, migrated
+from lever_grpo.runs.migration.records import has_unchanged_files, migrated
 from lever_grpo.runs.model_card import model_card
 from lever_grpo.runs.model_record import model_fingerprints
 from lever_grpo.runs.settings_file import config_to_dict, read_settings, write_settings

@@ -18,7 +18,7 @@ from lever_grpo.data.tables.json_files import parse_json
 from lever_grpo.data.tables.text_files import read_utf8
 from lever_grpo.errors import UserError
 from lever_grpo.runs.inputs import input_hashes
-from lever_grpo.runs.migration import migrated
+from lever_grpo.runs.migration.records import migrated
 from lever_grpo.runs.model_record import model_fingerprints
 from lever_grpo.runs.settings_file import (
     FORMAT_VERSION,

@@ -9,7 +9,7 @@ from lever_grpo.config.schema import Config
 from lever_grpo.data import files
 from lever_grpo.data.tables.text_files import read_utf8
 from lever_grpo.errors import UserError
-from lever_grpo.runs.migration import migrated
+from lever_grpo.runs.migration.records import migrated
 
 FORMAT_VERSION = 1  # of all that a run folder holds
 

@@ -13,7 +13,7 @@ from lever_grpo.errors import UserError
 from lever_grpo.runs import checkpoints
 from lever_grpo.runs.folder import RunFolder
 from lever_grpo.runs.inputs import Inputs
-from lever_grpo.runs.migration import migrated
+from lever_grpo.runs.migration.records import migrated
 
 
 def result_settings(settings: Mapping[str, Any], without: Sequence[str] = ()) -> dict[str, Any]:

@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from lever_grpo.config.schema import EndpointModel, Sources
+from lever_grpo.config.schema import Data, EndpointModel
 from lever_grpo.config.selector import SelectorConfig
 from lever_grpo.data.records import BadRows
 from lever_grpo.data.rows import Row
-from lever_grpo.data.splits import Splits, data_changed_error, fingerprint, given_test, make_splits
+from lever_grpo.data.splits import Splits, data_changed_error, fingerprint, given_test
 from lever_grpo.data.tables.sources import split_sources
 from lever_grpo.data.unused_columns import check_columns
 from lever_grpo.errors import UserError
+from lever_grpo.runs.migration.rows import read_splits
 from lever_grpo.runtime import console
 from lever_grpo.selector.data.labelled import read_rows
 from lever_grpo.selector.data.sample_data import sample_rows
@@ -45,20 +46,9 @@ class RowSources:
         self.has_images = bool(config.image_encoder.name)
 
     def splits(self) -> Splits[Row]:
-        """Read the user's rows, or generate sample data, and split them."""
+        """Read the rows, and split them."""
         data = self.config.data
-        sources = split_sources(data)
-        rows = {split: self._read_split(source, split) for split, source in sources.items()}
-        check_columns([*chain(*rows.values())], (), attrgetter("truth"), data)
-        if data.train is None:
-            console.say("No data.train: using generated sample data.")
-            if self.has_images:
-                rows = sample_scenes(self.config.cache_dir, data.seed) | rows
-            else:
-                rows = sample_rows(data.seed, votes=data.sample == "votes") | rows
-        if data.skip_bad_rows:  # skipping changes which rows there are to split
-            rows = {split: self._rows_that_fit(rows[split]) for split in rows}
-        splits = make_splits(rows["train"], rows.get("val"), rows.get("test"), data)
+        splits = read_splits(self.config, self._read_rows)
         if not data.skip_bad_rows:  # only the images that are used need decoding
             self._rows_that_fit(list(splits))
         if len(splits.train) <= self.config.selector.shots:
@@ -76,8 +66,8 @@ class RowSources:
             if fingerprint(splits.train) != fingerprint(bank):
                 raise data_changed_error(data)
             return splits.test
-        rows = self._rows_that_fit(self._read_split(data.test, "test"))
-        rows = given_test(rows, data)
+        rows = read_rows(data.test, "test", data, with_image=self.has_images)
+        rows = given_test(self._rows_that_fit(rows), data)
         if shared := {row.key for row in rows} & {row.key for row in bank}:
             console.warn(f"The selector was trained on {len(shared)} of these test rows.")
         return rows
@@ -102,9 +92,22 @@ class RowSources:
         local = LocalReader(model, self._tokenizer, length, self.device)
         return CachedReader(local, self.config.cache_dir)
 
-    def _read_split(self, source: Sources, split: str) -> list[Row]:
-        """Read the rows of one split's files or data sets."""
-        return read_rows(source, split, self.config.data, with_image=self.has_images)
+    def _read_rows(self, data: Data) -> dict[str, list[Row]]:
+        """Read the user's rows, or generate sample data, and return each split's."""
+        rows = {
+            split: read_rows(source, split, data, with_image=self.has_images)
+            for split, source in split_sources(data).items()
+        }
+        check_columns([*chain(*rows.values())], (), attrgetter("truth"), data)
+        if data.train is None:
+            console.say("No data.train: using generated sample data.")
+            if self.has_images:
+                rows = sample_scenes(self.config.cache_dir, data.seed) | rows
+            else:
+                rows = sample_rows(data.seed, votes=self.config.data.sample == "votes") | rows
+        if data.skip_bad_rows:  # skipping changes which rows there are to split
+            rows = {split: self._rows_that_fit(rows[split]) for split in rows}
+        return rows
 
     def _rows_that_fit(self, rows: list[Row]) -> list[Row]:
         """Return the rows that fit the reader's context, and treat the rest as bad rows.

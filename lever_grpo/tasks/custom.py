@@ -46,9 +46,8 @@ def parse_row(record: Record, data: Data, labelled: bool) -> ChatRow:
     row = chat_row(
         joined.prompt,
         None if is_undesirable else exchange.completion,
-        data.legacy,
         exchange.is_whole,
-        tools=() if data.legacy else tools_in(without_nulls(tools) if record.is_padded else tools),
+        tools=tools_in(without_nulls(tools) if record.is_padded else tools),
         columns=columns,
         joined=joined.columns,
         answer_is_reply=exchange.is_whole and column_key(column) != "answer",
@@ -85,8 +84,7 @@ def _media(prompt: Any, record: Record, data: Data) -> tuple[Medium, ...]:
         kind = part["type"]
         source = part.get(kind) or part.get("path") or part.get("url")
         if kind in ("image", "video") and source:
-            entry = source if data.legacy else part | {kind: source}
-            inline.setdefault(f"{kind}s", []).append(entry)
+            inline.setdefault(f"{kind}s", []).append(part | {kind: source})
     media = media_of(record, data)
     if not inline:
         return media

@@ -57,8 +57,10 @@ def parse_row(record: Record, data: Data, labelled: bool) -> ChatRow:
     truth = record.fields[record.column(data.target_column, _ANSWER_COLUMNS, "target")]
     answer = _as_text(truth.get("ground_truth") if isinstance(truth, dict) else truth)
     columns = {**record.fields, "answer": answer}
-    task, solution = record.task(data.task_column), _solution(answer, numbers_only=data.legacy)
-    return chat_row(prompt, solution, columns=columns, joined=joined, task=task, where=record.where)
+    task = record.task(data.task_column)
+    return chat_row(
+        prompt, _solution(answer), columns=columns, joined=joined, task=task, where=record.where
+    )
 
 
 def _as_text(truth: Any) -> str:
@@ -68,12 +70,11 @@ def _as_text(truth: Any) -> str:
     return format(Decimal(str(truth)), "f") if isinstance(truth, float) else str(truth)
 
 
-def _solution(answer: str, numbers_only: bool) -> str:
+def _solution(answer: str) -> str:
     """Return the reply that SFT teaches, or raise ValueError if the answer can't be graded."""
     if re.fullmatch(NUMBER, answer.strip()):  # the usual case, which is slow to read by the million
         return f"#### {answer}"
-    truth = true_answer(answer)
-    if not truth or (numbers_only and not getattr(truth[0], "is_rational", False)):
+    if not true_answer(answer):
         raise ValueError(
             "the answer must be a number, LaTeX, or a solution that ends in #### or a \\boxed{}"
         )

@@ -16,7 +16,7 @@ from lever_grpo.core.rollouts import Group, Prediction
 from lever_grpo.core.steps import Step
 from lever_grpo.policies.protocol import Stage, Weights
 from lever_grpo.runs.context import RunContext
-from lever_grpo.runs.migration import trained_moments
+from lever_grpo.runs.migration.records import trained_moments
 from lever_grpo.runtime import ranks
 from lever_grpo.strategies.reference import Reference
 from lever_grpo.training.accumulation import MicroBatchLoss, accumulate_gradient

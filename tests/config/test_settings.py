@@ -3,7 +3,7 @@ import pytest
 from lever_grpo.config.files import CONF
 from lever_grpo.config.parse import parse
 from lever_grpo.models import pretrained
-from lever_grpo.runs.migration import migrated
+from lever_grpo.runs.migration.records import migrated
 from lever_grpo.runs.settings_file import config_to_dict
 from tests.support.commands import composed, finish, refusal, start
 

@@ -54,12 +54,6 @@ def test_shares_and_caps_count_questions_and_only_training_keeps_repeats():
     assert split(ROWS[9:], test=ROWS[:9] * 32).test == split(ROWS[9:], test=ROWS[:9]).test
 
 
-def test_a_run_from_version_0_1_keeps_its_split_of_rows_and_is_warned(capsys):
-    splits = split(ROWS * 30, max_test=60, legacy=True)
-    assert (len(splits.test), len({row.key for row in splits.test})) == (60, 2)
-    assert "intervals are too narrow" in " ".join(capsys.readouterr().err.split())
-
-
 def test_too_few_rows():
     with pytest.raises(UserError, match="too few rows"):
         split(ROWS[:2])

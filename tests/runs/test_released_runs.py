@@ -12,8 +12,8 @@ import yaml
 
 import lever_grpo
 from lever_grpo.data import files
-from lever_grpo.runs import migration
 from lever_grpo.runs.folder import RunFolder
+from lever_grpo.runs.migration import records
 from tests.support.commands import Run, command
 from tests.support.sweeps import sweep
 
@@ -79,7 +79,7 @@ def test_a_sweep_goes_on_under_the_defaults_that_it_started_with(released, monke
     monkeypatch.chdir(folder.parent)
     for path in folder.glob("*/config.yaml"):  # a checkout gives the files other times
         record = yaml.safe_load(path.read_text())
-        record["files"] = {name: migration._stamp(Path(name)) for name in record["files"]}
+        record["files"] = {name: records._stamp(Path(name)) for name in record["files"]}
         path.write_text(yaml.safe_dump(record))
     before = Run(folder / "0").steps()
     rows = sweep(folder, *SWEEP.split(), "seed=0,1")

@@ -74,31 +74,25 @@ class ChatRow(Row):
 def chat_row(
     prompt: Any,
     completion: Any = None,
-    as_typed: bool = False,
     learns_history: bool = False,
     **fields: Any,
 ) -> ChatRow:
     """Build a ChatRow, placing its media in the prompt. `fields` are the row's other attributes.
 
     Raises ValueError, with the cause, unless the prompt and the completion are text or messages.
-    The messages get the usual keys and roles, unless they are to stay `as_typed`, with one
-    reply. With `learns_history`, the assistant's messages in the prompt are SFT targets too.
+    The messages get the usual keys and roles. With `learns_history`, the assistant's messages in
+    the prompt are SFT targets too.
     """
-    if not as_typed:
-        prompt, completion = standard_messages(prompt), standard_messages(completion)
-    raw, prompt = prompt, _parse_conversation(prompt, "the prompt")
+    raw = standard_messages(prompt)
+    prompt = _parse_conversation(raw, "the prompt")
+    completion = standard_messages(completion)
     text = prompt if isinstance(prompt, str) else "\n".join([turn["content"] for turn in prompt])
     media = fields.get("media", ())
     if media or (prompt != raw and any(part["type"] != "text" for part in parts_of(raw))):
         prompt = _place_media(prompt, media)
     row = ChatRow(input=text, prompt=prompt, **fields)
     if completion not in (None, "", []):
-        replies = _parse_conversation(completion, "the completion")
-        if as_typed and not isinstance(replies, str):
-            if [message["role"] for message in replies] != ["assistant"]:
-                raise ValueError("the completion must be text, or one message of the assistant's")
-            replies = replies[0]["content"]
-        _add_target(row, replies, learns_history and not as_typed)
+        _add_target(row, _parse_conversation(completion, "the completion"), learns_history)
     return row
 
 

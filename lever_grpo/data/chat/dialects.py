@@ -27,13 +27,10 @@ class Exchange(NamedTuple):
 def exchange_of(record: Record, data: Data, labelled: bool) -> Exchange:
     """Return a record's prompt and any completion. Raise ValueError if it is a bad row."""
     needs_target = labelled and bool(data.target_column)
-    usual = _TRL_COLUMNS if data.legacy else PROMPT_COLUMNS
-    column = record.column(data.input_column, usual, "input")
+    column = record.column(data.input_column, PROMPT_COLUMNS, "input")
     target = record.column(data.target_column, ("completion",), "target", needs_target)
     cells = [record.fields[column], record.fields.get(target)]
     exchange = Exchange(column, *(without_nulls(cells) if record.is_padded else cells))
-    if data.legacy:
-        return _without_reply(exchange) if column_key(column) == "messages" else exchange
     return _in_its_dialect(exchange, record, is_named=bool(data.input_column))
 
 

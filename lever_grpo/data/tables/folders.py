@@ -15,7 +15,6 @@ _SPLIT_WORDS = {
 }
 _SPLIT_OF = {word: split for split, words in _SPLIT_WORDS.items() for word in words}
 _TABLES = {*formats.TABLES, *formats.OTHER_WORKBOOKS} - {".txt"}  # a .txt is usually a note
-_LEGACY_TABLES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
 _NAMES_SHOWN = 8
 
 
@@ -39,13 +38,11 @@ def tables_by_split(folder: Path) -> dict[str, list[Path]]:
     return tables
 
 
-def files_for(folder: Path, split: str, legacy: bool) -> list[Path]:
+def files_for(folder: Path, split: str) -> list[Path]:
     """Return what to read of a folder: its part for `split` if it holds several, or else all."""
     entries, by_split = _entries(folder), tables_by_split(folder)
     tables = sorted(path for paths in by_split.values() for path in paths)
-    if legacy and (plain := [path for path in tables if path.suffix.lower() in _LEGACY_TABLES]):
-        tables = chosen = plain
-    elif len(by_split) < 2:
+    if len(by_split) < 2:
         chosen = tables
     elif chosen := by_split.get(split, []):
         others = listed([path for path in tables if path not in chosen])

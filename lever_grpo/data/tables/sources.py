@@ -33,7 +33,7 @@ def split_sources(data: Data, special: SpecialReader = lambda path: None) -> dic
     """
     sources = {"train": data.train, "val": data.val, "test": data.test}
     own: dict[str, list[Path]] = {}
-    for source, _ in [] if data.legacy else _with_shares(data.train or []):
+    for source, _ in _with_shares(data.train or []):
         folder = Path(source).expanduser()
         by_split = tables_by_split(folder) if folder.is_dir() else {}
         if len(by_split) > 1 and special(folder) is None:
@@ -52,13 +52,12 @@ def read_table(
     bad: BadRows,
     special: SpecialReader = lambda path: None,
     encoding: str | None = None,
-    legacy: bool = False,
 ) -> Iterator[Record]:
     """Yield the records of one or several sources. Of `PATH%30`, yield 30%.
 
     `split` applies to a source that holds several, and `expected` holds column names that help to
     find a header. `special` is offered each local path first. `encoding=None` detects each text
-    file's encoding. `legacy` takes the files of a folder that version 0.1 took.
+    file's encoding.
     """
 
     def read(path: Path) -> Iterable[Record]:
@@ -68,15 +67,8 @@ def read_table(
             return records
         if formats.is_saved_dataset(path):
             return saved_records(path)
-        if not path.is_dir():
-            return read_file(path)
-        parts = files_for(path, split, legacy)
-        # Version 0.1 offered `special` none of a folder's files.
-        return chain.from_iterable(
-            read_file(part) if legacy and part.is_file() else read(part) for part in parts
-        )
-
-    def read_file(path: Path) -> Iterable[Record]:
+        if path.is_dir():
+            return chain.from_iterable(map(read, files_for(path, split)))
         return _read_file(path, split, expected, bad, encoding)
 
     for source, share in _with_shares(sources):

@@ -1,7 +1,6 @@
 """Opening text files: a user's in the encoding that it has, and our own as UTF-8."""
 
 import gzip
-import math
 import re
 import zlib
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, TextIO
 
-from charset_normalizer import from_bytes
+import chardet
 
 from lever_grpo.data.limits import MAX_ROW
 from lever_grpo.data.tables.formats import is_gzipped
@@ -18,13 +17,11 @@ from lever_grpo.errors import UserError
 from lever_grpo.runtime import console
 
 _BLOCK = 2**20  # characters that are checked at a time
-_SAMPLE_BLOCK = 2**11  # bytes
-_BESIDES_UTF8 = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
-# Matches the longest start of a sample that does not end inside a UTF-16 or UTF-32 character.
-_WHOLE_CHARACTERS = re.compile(rb"(?s)(?:....)*..[^\xd8-\xdb]{2}|")
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 # errors="surrogateescape" decodes each invalid byte as one of U+DC80 to U+DCFF.
 _DAMAGE = re.compile("[\0\udc80-\udcff][\udc80-\udcff]*")
-_INVALID_AFTER_ASCII = re.compile("[\0-\x7f]*[\udc80-\udcff]")
+# Any bytes can pass for Windows-1252, but no Western text has accents as densely as this.
+_NOT_WESTERN = re.compile(f"{_DAMAGE.pattern}|(?:[^\0-\x7f][À-ÿ]){{2}}")
 _ADVICE = " If it is in another encoding, name that with data.encoding=NAME, such as shift_jis."
 _say_once = cache(console.say)  # a file may be opened several times
 
@@ -40,9 +37,14 @@ def open_text(
     a row in that check, and `advice` ends the message about bytes that are not text.
     """
     try:
-        encoding = encoding or _detect_encoding(path)
-        with _open(path, "rt", encoding=encoding, errors="surrogateescape") as file:
-            _check_text(path, file, row_end, advice)
+        found = encoding or _detect_encoding(path)
+        is_western = encoding is None and found == "cp1252"
+        with _open(path, "rt", encoding=found, errors="surrogateescape") as file:
+            _check_text(path, file, _NOT_WESTERN if is_western else _DAMAGE, row_end, advice)
+            if is_western:
+                _say_once(
+                    f"{path}: reading it as Windows-1252. If that is wrong, set data.encoding."
+                )
             file.seek(0)
             if file.read(1) != "\ufeff":
                 file.seek(0)
@@ -50,7 +52,7 @@ def open_text(
     except LookupError:
         raise UserError(f"data.encoding={encoding} is not the name of an encoding.") from None
     except UnicodeError:  # damage that no surrogate can stand for, as in UTF-16
-        raise UserError(f"{path}: the file is cut off, or not {encoding}.{advice}") from None
+        raise UserError(f"{path}: the file is cut off, or not {found}.{advice}") from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise UserError(f"{path}: not a whole gzip file ({error}).") from None
     except OSError as error:
@@ -70,36 +72,24 @@ def _open(path: Path, mode: str, **options: Any) -> Any:
 
 
 def _detect_encoding(path: Path) -> str:
-    """Return a file's encoding: UTF-8, UTF-16, UTF-32 or Windows-1252.
-
-    It is judged by a few kilobytes from where the file first holds more than ASCII. A file that
-    fits none is called UTF-8, so that `_check_text` names its first bad line.
-    """
+    """Return the encoding of the first line that is not ASCII, which the rest must have too."""
     with _open(path, "rb") as file:
-        blocks = iter(partial(file.read, _SAMPLE_BLOCK), b"")
-        sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
-        sample += next(blocks, b"")
-        sample = _WHOLE_CHARACTERS.findall(sample)[0] if file.read(1) else sample
-    is_wide = b"\0" in sample[:2]
-    # The library is not asked about text that starts as valid UTF-8. It ranks by how natural the
-    # result looks, and takes UTF-8 with a euro sign or a no-break space for Windows-1252.
-    if not is_wide and not _INVALID_AFTER_ASCII.match(sample.decode(errors="surrogateescape")):
-        return "utf-8"
-    max_mess = math.inf if is_wide else 0.2  # how garbled the text may look, in one whole chunk
-    match = from_bytes(sample, 1, len(sample), max_mess, cp_isolation=_BESIDES_UTF8).best()
-    encoding = match.encoding.replace("_", "-") if match else "utf-8"
-    if encoding == "cp1252":
-        _say_once(f"{path}: reading it as Windows-1252. If that is wrong, set data.encoding.")
-    return encoding
+        lines = iter(partial(file.readline, _BLOCK), b"")
+        sample = next((line for line in lines if not line.isascii() or b"\0" in line), b"")
+        if b"\0" in sample:  # a wide character, whose line ending may have up to four bytes
+            sample += file.read(-len(sample) % 4)
+    guess = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)
+    return guess["encoding"] or "utf-8"
 
 
-def _check_text(path: Path, file: TextIO, row_end: str, advice: str) -> None:
+def _check_text(path: Path, file: TextIO, bad: re.Pattern[str], row_end: str, advice: str) -> None:
     """Read a file through. Raise UserError if it is empty, is not text or has too long a row."""
     line, row_length, is_blank = 1, 0, True
     while text := file.read(_BLOCK):
-        if ("\0" in text or not text.isascii()) and (damage := _DAMAGE.search(text)):
+        if ("\0" in text or not text.isascii()) and (damage := bad.search(text)):
             line += text.count("\n", 0, damage.start())
-            cause = f"not valid {file.encoding}"
+            expected = "utf-8 or Windows-1252" if bad is _NOT_WESTERN else file.encoding
+            cause = f"not valid {expected}"
             if "\0" in damage[0]:
                 cause = "zero bytes; the file is damaged or is not text"
             elif damage.end() == len(text) and not file.read(1):

@@ -12,7 +12,8 @@ from lever_grpo.errors import UserError
 from lever_grpo.models.loading import locate
 from lever_grpo.policies.language.policy import LanguagePolicy
 from lever_grpo.rendering.chat_template import load_template
-from lever_grpo.rendering.renderer import Renderer, Tokens
+from lever_grpo.rendering.renderer import Renderer
+from lever_grpo.rendering.tokens import Tokens
 from lever_grpo.runs.settings_file import stored_settings
 
 _TOKENS_SHOWN = 8

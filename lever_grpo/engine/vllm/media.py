@@ -15,7 +15,8 @@ from torch import Tensor
 from lever_grpo.engine.vllm.client import Json
 from lever_grpo.models.vision.families import Inputs
 from lever_grpo.rendering.context import model_inputs
-from lever_grpo.rendering.renderer import Rendered, Renderer
+from lever_grpo.rendering.renderer import Renderer
+from lever_grpo.rendering.tokens import Rendered
 
 _RAW_BYTES = 3  # vLLM's msgpack extension type for a tensor's memory
 

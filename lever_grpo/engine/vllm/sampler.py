@@ -22,7 +22,7 @@ from lever_grpo.engine.vllm.weights import label_of, run_folder
 from lever_grpo.errors import UserError
 from lever_grpo.models.fingerprint import WEIGHTS, fingerprint
 from lever_grpo.policies.language.policy import HALF_PRECISION_TOLERANCE, LanguagePolicy
-from lever_grpo.rendering.renderer import Rendered
+from lever_grpo.rendering.tokens import Rendered
 from lever_grpo.runtime import ranks
 
 _TEXT_REQUESTS_AT_ONCE, _MEDIA_REQUESTS_AT_ONCE = 256, 32  # pixels take megabytes

@@ -16,7 +16,8 @@ from lever_grpo.policies.language.decoding.token_sampler import TokenSampler, pl
 from lever_grpo.policies.language.head import Head, TokenLogprobs
 from lever_grpo.policies.language.hf_backend import HFBackend
 from lever_grpo.policies.language.packed_backend import ATTENTION, PackedBackend
-from lever_grpo.rendering.renderer import Completions, Rendered, Renderer
+from lever_grpo.rendering.renderer import Renderer
+from lever_grpo.rendering.tokens import Completions, Rendered
 from lever_grpo.runtime import console
 
 _PROBE_TOKENS = 4

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lever_grpo.models.layers import decoder_blocks
 from lever_grpo.policies.language.attention import attention_windows
 from lever_grpo.policies.language.backends import Backend
-from lever_grpo.rendering.renderer import Rendered
+from lever_grpo.rendering.tokens import Rendered
 
 # Recurrent layers, which only the plain path runs, pad their input to chunks of 64 tokens.
 _PROBE_LENGTHS = {"packed": (4, 12), "plain": (63, 127)}

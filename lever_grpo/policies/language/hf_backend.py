@@ -19,7 +19,8 @@ from lever_grpo.policies.language.attention import length_buckets
 from lever_grpo.policies.language.decoding.token_sampler import TokenSampler
 from lever_grpo.policies.language.head import Head, TokenLogprobs
 from lever_grpo.rendering.context import model_inputs
-from lever_grpo.rendering.renderer import Completions, Rendered, Renderer, Tokens
+from lever_grpo.rendering.renderer import Renderer
+from lever_grpo.rendering.tokens import Completions, Rendered, Tokens
 
 
 class HFBackend:

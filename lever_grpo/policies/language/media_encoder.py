@@ -10,7 +10,8 @@ from torch import Tensor
 from lever_grpo.data.media import Medium
 from lever_grpo.data.memory import MemoryCache
 from lever_grpo.models.vision.families import Inputs, Positions, part_of
-from lever_grpo.rendering.renderer import Rendered, Renderer, Tokens
+from lever_grpo.rendering.renderer import Renderer
+from lever_grpo.rendering.tokens import Rendered, Tokens
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,8 @@ from lever_grpo.policies.language.decoding.weights import DecodingWeights
 from lever_grpo.policies.language.head import Head, TokenLogprobs
 from lever_grpo.policies.language.media_encoder import ExpandedPrompts, MediaEncoder
 from lever_grpo.policies.language.packing import Packing
-from lever_grpo.rendering.renderer import Completions, Rendered, Renderer
+from lever_grpo.rendering.renderer import Renderer
+from lever_grpo.rendering.tokens import Completions, Rendered
 
 ATTENTION = "lever_grpo_shared"
 

@@ -22,7 +22,7 @@ from lever_grpo.models.vision.families import Positions
 from lever_grpo.policies.language.attention import CausalAttention, length_buckets
 from lever_grpo.policies.language.decoding.prefix_cache import PrefixCache
 from lever_grpo.policies.language.media_encoder import ExpandedPrompts
-from lever_grpo.rendering.renderer import Completions, Tokens
+from lever_grpo.rendering.tokens import Completions, Tokens
 
 # A completion of this many tokens, and this many times its prompt's, attends as one whole sequence
 # with its prompt. The plain causal kernel then saves more than the prompt's queries cost again.

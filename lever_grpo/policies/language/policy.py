@@ -25,7 +25,8 @@ from lever_grpo.policies.language.memory_plan import LanguageMemoryPlan, device_
 from lever_grpo.policies.language.packed_backend import PackedBackend
 from lever_grpo.policies.protocol import Policy, PolicyOutput, Weights, padded_loss_mask
 from lever_grpo.rendering.context import Segments
-from lever_grpo.rendering.renderer import Rendered, Renderer
+from lever_grpo.rendering.renderer import Renderer
+from lever_grpo.rendering.tokens import Rendered
 from lever_grpo.runtime import console
 
 _PART_NAMES = {"llm": "language model", "mlp": "connector", "vision": "vision tower"}

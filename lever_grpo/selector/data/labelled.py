@@ -30,7 +30,7 @@ def read_rows(
     """Read all of a source's rows for the selector. `split` applies to one that has several."""
     builder, bad = _RowBuilder(data, labelled, with_image), BadRows(data.skip_bad_rows)
     read_vqa = partial(vqa_records, labelled, data.media_root, data.encoding)
-    records = read_table(source, split, builder.expected, bad, read_vqa, data.encoding, data.legacy)
+    records = read_table(source, split, builder.expected, bad, read_vqa, data.encoding)
     rows = bad.convert(builder.track_files(records), builder.build, source)
     if rows[0].answers:
         warn_if_list(rows[0].answers[0], rows[0].where)

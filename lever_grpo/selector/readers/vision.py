@@ -15,8 +15,9 @@ from lever_grpo.models.tuning import tuning_for
 from lever_grpo.policies.language.backends import Backend, batches_for, choose_backend
 from lever_grpo.policies.language.decoding.token_sampler import TokenSampler, plain_decoding
 from lever_grpo.policies.language.head import Head
-from lever_grpo.rendering.renderer import Rendered, Renderer
+from lever_grpo.rendering.renderer import Renderer
 from lever_grpo.rendering.source import is_vlm, load_renderer
+from lever_grpo.rendering.tokens import Rendered
 from lever_grpo.selector.readers.local import ReaderTokenizer
 from lever_grpo.selector.readers.protocol import OnReadings, Reading, Request, first_line
 

@@ -69,7 +69,7 @@ class TaskSpec:
             return [replace(row, set_name=name) for name, rows in sets.items() for row in rows]
         bad = BadRows(data.skip_bad_rows)
         headers = [column_key(name) for name in (*self.headers, data.input_column) if name]
-        records = read_table(source, split, headers, bad, self.special, data.encoding, data.legacy)
+        records = read_table(source, split, headers, bad, self.special, data.encoding)
         rows = bad.convert(records, lambda x: self.prepare(self.row(x, data, labelled)), source)
         warn_if_list(rows[0].input, rows[0].where)
         return rows

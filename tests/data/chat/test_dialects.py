@@ -1,4 +1,4 @@
-"""Other trainers' rows give their whole prompt, and a stored run keeps the prompts that it had."""
+"""Other trainers' rows give their whole prompt."""
 
 import json
 
@@ -109,14 +109,3 @@ def test_a_media_entry_may_be_an_object(read, tmp_path):
 def test_a_bad_row_gets_its_cause(read, fields, expected):
     with pytest.raises(UserError, match=f"row 1 .*{expected}"):
         read(fields)
-
-
-def test_a_stored_run_keeps_its_prompts_and_its_bad_rows(read, tmp_path):
-    row = read(ALPACA, legacy=True)
-    assert (row.prompt, row.completion) == ("A cat.", None)
-    assert list(row.columns) == ["instruction", "output"]
-    assert read({"prompt": turns("User: a")}, legacy=True).prompt == turns("User: a")
-    write_media(tmp_path)
-    for fields in (NULL_CONTENT, VIDEO_ENTRY):  # a run that skipped these must skip them again
-        with pytest.raises(UserError, match="skip_bad_rows"):
-            read(fields, legacy=True)

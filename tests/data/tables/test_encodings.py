@@ -24,7 +24,7 @@ FOREIGN = [
     ("Где моя посылка", "cp1251"),
     ("Где моя посылка", "koi8_r"),
 ]
-# Left to itself, charset_normalizer takes the UTF-8 of several of these for another encoding.
+# Detectors that rank by how natural a text looks take the UTF-8 of these for other encodings.
 SYMBOLIC = ["é,é", "€1", "|√€", "→=", "a\xa0b", "\x1b[0m", "1+1=2 $$%^&*", "😀👍", "荷物", "\ufffd"]
 
 

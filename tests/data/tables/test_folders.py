@@ -93,12 +93,6 @@ def test_held_out_files_are_not_trained_on_unannounced(tmp_path, capsys):
         prompts(tmp_path)
 
 
-def test_a_stored_run_keeps_the_files_that_it_had(tmp_path, capsys):
-    write(tmp_path, "train.jsonl", "test.jsonl", "more.jsonl.gz", "val/a.jsonl", "a.xlsx")
-    assert prompts(tmp_path, legacy=True) == {"train": ["test.jsonl", "train.jsonl"]}
-    assert "no rows are read from a.xlsx, more.jsonl.gz, val/." in capsys.readouterr().err
-
-
 def test_a_table_beside_a_collection_is_named(tmp_path, capsys):
     write_media(tmp_path)
     shapes = [{"label": "target", "points": [[2, 2], [20, 2], [20, 20]]}]

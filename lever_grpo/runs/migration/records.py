@@ -1,4 +1,4 @@
-"""Opening what earlier releases stored, so that a run keeps the behaviour that it started with."""
+"""Bringing a stored run's record up to date, so that it keeps the behaviour that it began with."""
 
 import copy
 from collections.abc import Iterable, Mapping
@@ -15,7 +15,7 @@ from lever_grpo.runs.inputs import Inputs, input_hashes
 # What a run did before each of these settings existed. Any other setting that it lacks gets today's
 # default.
 _BEFORE = {
-    "data": {"legacy": True, "prompt_columns": [], "on_omission": "warn"},
+    "data": {"prompt_columns": [], "on_omission": "warn"},
     "media": {"tiles": False},
     "grpo": {"kl_bias_correction": False},
     "lr": {"on_extension": "stretch"},
@@ -23,8 +23,9 @@ _BEFORE = {
     "checkpoint": {"mode": "max", "confidence": 0.0},
     "sampler": {"correction": "none", "max_weight": 2.0},
 }
-# These existed, so every run has stored its own value, and their defaults have changed.
+# The other settings in which an earlier run may differ from today's defaults.
 _CHANGED = (
+    "migrated_from",
     *("data.max_test", "data.max_split_test", "chat.wrap_text", "grpo.lr", "sft.lr"),
     *("judge.api_key_env", "model.api_key_env"),
 )
@@ -33,7 +34,12 @@ _CHANGED = (
 def migrated(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return a stored config, with a value for each setting that was added since it was written."""
     defaults = task_defaults(stored["task"])
-    return _merged(_merged(defaults, _BEFORE) if _is_earlier(stored) else defaults, stored)
+    if not _is_earlier(stored):
+        return _merged(defaults, stored)
+    settings = _merged(_merged(defaults, _BEFORE), stored)
+    if settings["data"].pop("legacy", True):  # which version 0.2 set for runs of version 0.1
+        settings["migrated_from"] = "0.1"
+    return settings
 
 
 def earlier_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -70,6 +76,13 @@ def has_unchanged_files(record: Mapping[str, Any]) -> bool:
     sources = str(record["config"]["data"])
     stamps = {Path(name): x for name, x in record.get("files", {}).items() if name in sources}
     return bool(stamps) and all(_stamp(path) == stamps[path] for path in stamps)
+
+
+def stored_has_media(record: Mapping[str, Any], run: Path) -> bool:
+    """Return whether a run's rows had media. Before records said so, only its export did."""
+    from lever_grpo.rendering.source import has_processor  # transformers is slow to load
+
+    return bool(record.get("has_media", has_processor(run / "export")))
 
 
 def trained_moments(checkpoint: Mapping[str, Any], trained: Iterable[str]) -> dict[str, Any]:
