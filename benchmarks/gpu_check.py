@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import importlib.util
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -118,9 +119,16 @@ def run_part(part: Part, seconds: float, environment: dict[str, str]) -> tuple[s
                 failed = True
                 outputs.append(_code_block(errors.read()[-4000:]))
     status = "failed" if failed else "stopped at its deadline" if stopped else "passed"
+    if status == "passed" and _is_all_skipped("\n".join(outputs)):
+        status = "skipped"
     heading = f"## {part.title}: {status}, after {time.monotonic() - began:.0f} s"
     section = "\n\n".join(filter(None, [heading, part.method, *map(str.strip, outputs)]))
     return section, not failed and (part.may_run_out or not stopped)
+
+
+def _is_all_skipped(output: str) -> bool:
+    """Say whether pytest skipped tests and passed none, for which it still exits with 0."""
+    return bool(re.search(r"\d skipped", output)) and not re.search(r"\d passed", output)
 
 
 def _wait(processes: list[subprocess.Popen], deadline: float) -> list[subprocess.Popen]:

@@ -132,8 +132,10 @@ def train_in_process(folder: Path, overrides: list[str], recorder: Recorder | No
 
     log_step = MetricsLogger.log_step
 
-    def log_and_record(logger: MetricsLogger, stage: str, step: int, metrics: Any) -> None:
-        log_step(logger, stage, step, metrics)
+    def log_and_record(
+        logger: MetricsLogger, stage: str, step: int, metrics: Any, every: int
+    ) -> None:
+        log_step(logger, stage, step, metrics, every)
         if recorder:
             recorder.add_step(metrics)
 

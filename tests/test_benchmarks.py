@@ -94,7 +94,7 @@ def test_the_gpu_check_refuses_a_machine_without_a_gpu(tmp_path):
 def test_the_gpu_check_writes_every_part_into_one_file(tmp_path):
     process = run_gpu_check("--device=cpu", "--tiny", "--report", tmp_path / "report.md")
     report = (tmp_path / "report.md").read_text()
-    assert "## Tests: passed" in report
+    assert "## Tests: skipped" in report
     assert "## Speed: passed" in report
     assert "s sampling" in report
     assert "## Memory: passed" in report, report

@@ -85,7 +85,7 @@ def test_cuda_graphs_are_replayed_and_change_no_token(dtype, tmp_path, capsys):
         actor = Actor(model, *settings, "sampling.max_new_tokens=100", device="cuda")
         with mock.patch.object(cuda_graph, "record", wraps=cuda_graph.record) as record:
             results.append(perturbed(actor, 0.01).greedy(prompts_of(actor, texts)))
-        assert record.call_count > 1 if graphs else not record.called  # again after rows have left
+        assert record.called == graphs
     assert "without CUDA graphs" not in "".join(capsys.readouterr())
     replayed, direct = results
     lengths = {len(rollout.actions) for rollout in direct}

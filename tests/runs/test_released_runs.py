@@ -70,7 +70,7 @@ def test_a_resumed_run_trains_under_the_defaults_that_it_started_with(released, 
         files.remove(run.path / result)
     command("train", f"resume={run.path}")
     for step, expected in zip(run.untimed_steps(), steps, strict=True):
-        assert step == pytest.approx(expected, abs=1e-4)
+        assert {key: step[key] for key in expected} == pytest.approx(expected, abs=1e-4)
     torch.testing.assert_close(run.last_weights(), weights, atol=1e-4, rtol=0)
 
 

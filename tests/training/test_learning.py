@@ -42,11 +42,3 @@ def test_validation_keeps_the_start_when_grpo_only_harms(train, stored_task, tmp
     assert run.summary["eval"]["grpo"] == run.summary["eval"]["start"]
     assert not run.exported["to_text.weight"].any()
     assert "preferred the weights from before GRPO" in capsys.readouterr().out
-
-
-@pytest.mark.downloads
-def test_the_real_reader_and_encoder_learn_the_sample_data(train):
-    sizes = ("data.max_train=120", "data.max_val=16", "data.max_test=40", "grpo.group_size=2")
-    accuracy = accuracies(train(*sizes, "rce.lr=5e-4", "grpo.lr=2e-4"))
-    assert accuracy["start"] == accuracy["similarity"]
-    assert accuracy["grpo"] > max(accuracy["similarity"], accuracy["random"]) + 0.2

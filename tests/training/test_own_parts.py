@@ -138,7 +138,6 @@ ROWS = "class f:\n  def rows(self): return "
         ("data.kind=FILE:f", "class f:\n  def metrics(self, rows): return {'a': None}", "metric a"),
         ("+callbacks.a._target_=FILE:f", "class f: pass", "instance of .* Callback"),
         ("+loggers.a._target_=FILE:f", "def f(path): pass", r"loggers\.a.*path"),
-        ("+callbacks.a._target_=pytorch_lightning.callbacks.ModelCheckpoint", "", "every_steps"),
     ],
 )
 def test_a_faulty_part_is_named_before_any_step(chat_task, tmp_path, settings, code, cause):

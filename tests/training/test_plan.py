@@ -18,7 +18,7 @@ SUCCESS = [0, 0.5, 0, 1, 0.25, 0, 0.75, 0]
 
 def epochs(count, seed=0, **options):
     plan = list(Epochs(EXAMPLES, 3, seed=seed, mix={}, epochs=count, **options))
-    return [[i for b in plan if b.epoch == e for i in b.positions.tolist()] for e in range(count)]
+    return [[i for b in plan if b.epoch == e for i in b.positions] for e in range(count)]
 
 
 def test_an_epoch_is_a_shuffle_that_follows_from_the_seed():

@@ -41,7 +41,10 @@ def logprob_mismatch(probe: Probe) -> Findings:
 
 def logprob_drift(context: RunContext, step: Step) -> Findings:
     """Report that the sampler's and the trainer's log-probs in a step differ beyond rounding."""
-    if step.metrics.get("staleness") or not context.sampler.reports_policy_log_probs:
+    may_be_stale = getattr(context.config.sampler, "max_staleness", 0)
+    if (
+        may_be_stale and step.metrics.get("staleness")
+    ) or not context.sampler.reports_policy_log_probs:
         return
     if logprob_tolerance(context) < (gap := step.metrics.get("logprob_gap") or 0) < torch.inf:
         yield _mismatch_finding(context, gap, is_random=False)

@@ -100,7 +100,7 @@ def test_a_resume_loses_no_step_and_repeats_none(train, task, proxy):
     assert run.curve("stage_step") == [1, 2, 3, 4, 5]
     assert run.curve("staleness") == [0, 1, 0, 1, 1]
     command("train", f"resume={run.path}", "grpo.max_steps=6", "sampler=local")
-    assert "staleness" not in run.steps()[-1]
+    assert run.steps()[-1]["staleness"] == 0
 
 
 def test_two_runs_share_a_server_each_with_its_own_adapter(task, server_url, tmp_path):
