@@ -3,6 +3,8 @@
 import contextlib
 import itertools
 import os
+import runpy
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -19,6 +21,8 @@ from tests.support.server import CopyingServer
 hypothesis.settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True)
 hypothesis.settings.load_profile("quick")
 cache_hydra_inputs()
+SITE = Path(__file__).parent / "support" / "site"
+runpy.run_path(SITE / "sitecustomize.py")
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects by the marks
@@ -63,6 +67,7 @@ def isolated_environment(tmp_path_factory):
             patch.setenv(name, str(home / name))
         patch.setenv("WANDB_ERROR_REPORTING", "false")
         patch.setenv("LEVER_GRPO_CACHE", str(home / "cache"))
+        patch.setenv("PYTHONPATH", str(SITE), prepend=os.pathsep)
         # One thread sums in a fixed order, so results are the same on any number of cores.
         patch.setenv("OMP_NUM_THREADS", "1")
         torch.set_num_threads(1)

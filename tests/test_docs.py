@@ -6,6 +6,7 @@ from collections import defaultdict
 import pytest
 import yaml
 
+from lever_grpo.config.devices import Devices
 from lever_grpo.config.files import CONF
 from lever_grpo.config.keys import flatten
 from tests.support.claim_checks import ROOT, group_options, schema_types, untrue_claims
@@ -53,6 +54,8 @@ def test_the_reference_has_the_real_defaults():
         for option in GROUPS[group]:
             for key, value in yaml.safe_load((CONF / group / f"{option}.yaml").read_text()).items():
                 defaults.setdefault(f"{group}.{key}", [value])
+    for name, field in Devices.model_fields.items():  # `+` adds those that no file has
+        defaults.setdefault(f"trainer.{name}", [field.default])
     stated = {key: [*map(yaml.safe_load, values)] for key, values in DEFAULTS.items() if values}
     assert stated == {key: defaults.get(key, [{}]) for key in stated}
 

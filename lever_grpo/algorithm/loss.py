@@ -184,7 +184,7 @@ def grpo_loss(
     entropy_coef: float = 0.0,
     importance_weights: Tensor | None = None,
 ) -> Loss:
-    """Return `ppo_loss` of separate tensors."""
+    """Call `ppo_loss`, which is what training uses, on separate tensors from your own loop."""
     inputs = LossInputs(
         log_probs=log_probs,
         old_log_probs=old_log_probs,

@@ -122,9 +122,10 @@ def _keep_earlier_defaults(values: dict[str, Any], sweep: Path, overridden: list
     for path in sorted(sweep.glob("*/config.yaml"))[:1]:
         stored = RunFolder(path.parent).record()["config"]
         for key, value in earlier_defaults(stored).items():
-            section, _, name = key.partition(".")
-            if key not in overridden and section in values and stored["task"] == values["task"]:
-                values[section][name] = value
+            section, _, name = key.rpartition(".")
+            settings = values.get(section) if section else values
+            if key not in overridden and settings and stored["task"] == values["task"]:
+                settings[name] = value
 
 
 def _apply_arm(composed: DictConfig) -> tuple[DictConfig, list[str]]:

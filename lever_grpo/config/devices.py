@@ -4,7 +4,13 @@ import re
 from datetime import timedelta
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from lever_grpo.config import markers as mark
 from lever_grpo.config.section import Section
@@ -37,6 +43,17 @@ _IF_SINGLE = mark.Unused(
 )
 
 
+def _duration(value: Any) -> Any:
+    """Read Lightning's DD:HH:MM:SS, or its dict such as {hours: 2}."""
+    units = ("days", "hours", "minutes", "seconds")
+    if isinstance(value, str) and re.fullmatch(r"\d{1,5}(:\d\d){3}", value):
+        value = dict(zip(units, map(int, value.split(":")), strict=True))
+    try:
+        return value and timedelta(**value)
+    except (TypeError, OverflowError):
+        raise ValueError("write it as DD:HH:MM:SS, or as {hours: 2}") from None
+
+
 class Devices(Section):
     """The devices of a run, the strategy by which they share it, and `Trainer`'s arguments."""
 
@@ -49,7 +66,7 @@ class Devices(Section):
     offload_optimizer: bool = False
     offload_parameters: bool = False
     # The limit is for one command, so a run does not store it.
-    max_time: timedelta | None = Field(default=None, exclude=True)
+    max_time: Annotated[timedelta | None, BeforeValidator(_duration)] = Field(None, exclude=True)
     min_steps: PositiveInt | None = None
     log_every_n_steps: PositiveInt = 1
     detect_anomaly: bool = False
@@ -61,18 +78,6 @@ class Devices(Section):
     def lightning_arguments(self) -> dict[str, Any]:
         """Return the settings that Lightning's `Trainer` takes as they are."""
         return {name: getattr(self, name) for name in _PASSED_ON}
-
-    @field_validator("max_time", mode="before")
-    @classmethod
-    def _read_duration(cls, value: Any) -> Any:
-        """Take Lightning's DD:HH:MM:SS, or its dict such as {hours: 2}."""
-        units = ("days", "hours", "minutes", "seconds")
-        if isinstance(value, str) and re.fullmatch(r"\d{1,5}(:\d\d){3}", value):
-            value = dict(zip(units, map(int, value.split(":")), strict=True))
-        try:
-            return value and timedelta(**value)
-        except (TypeError, OverflowError):
-            raise ValueError("write it as DD:HH:MM:SS, or as {hours: 2}") from None
 
     @model_validator(mode="before")
     @classmethod

@@ -65,6 +65,10 @@ def _error_message(problem: Any, values: Mapping[str, Any]) -> str:
         return unknown_key(key)
     if problem["type"] == "missing":
         return f"The setting {key}.{problem['loc'][-1]} is missing.".replace(" .", " ")
+    if problem["type"] in ("union_tag_invalid", "union_tag_not_found"):
+        field = problem["ctx"]["discriminator"].strip("'")
+        kinds = problem["ctx"].get("expected_tags", "as in the group's other files")
+        return f"{key}.{field} has to name the built-in kind that the option sets up: {kinds}."
     message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     if isinstance(problem["input"], dict):
         return f"In {key}: {message}." if key and key not in message else f"{message}."

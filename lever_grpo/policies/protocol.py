@@ -21,7 +21,7 @@ Stage = Literal["pretrain", "grpo"]
 class PolicyOutput(NamedTuple):
     """The log-probs and entropy of rollouts, each [rows, actions] with a row for each rollout.
 
-    A policy fills in the first four fields. The training strategy adds the reference's.
+    A policy fills in the first four fields. `logprobs_with_kl` adds the reference's.
     """
 
     log_probs: Tensor

@@ -76,7 +76,8 @@ def _try_backward(
             for part in parts:
                 loss, shares = compute_loss(part)
                 module.manual_backward(loss * (0 if part.is_filler else scale))
-                for name, share in () if part.is_filler else shares.items():
+                shares = {} if part.is_filler else shares | {"loss": loss}
+                for name, share in shares.items():
                     sums[name] = sums.get(name, 0) + share.detach()
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):

@@ -12,7 +12,6 @@ from lever_grpo import algorithm
 from lever_grpo.algorithm.loss import LossFunction
 from lever_grpo.config.algorithm import AdaptiveKL, NoKL, Off
 from lever_grpo.core.rollouts import Group
-from lever_grpo.core.steps import Step
 from lever_grpo.policies.micro_batches import MicroBatch
 from lever_grpo.runs.context import RunContext
 from lever_grpo.runtime import console
@@ -52,7 +51,7 @@ class GRPOModule(StageModule):
         self.beta = 0.0 if isinstance(self.config.kl, NoKL) else self.config.kl.beta
         self.success_rates: list[float] | None = None  # of each example, for the curriculum
 
-    def training_step(self, batch: Batch) -> dict[str, list[Step]]:
+    def training_step(self, batch: Batch) -> dict[str, Any]:
         """Make one optimiser step. A batch's rollouts serve `grpo.updates_per_rollout` of them."""
         if not self.is_mid_batch:
             # Sample a group of rollouts for each example, and reward them.

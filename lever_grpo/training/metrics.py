@@ -48,7 +48,7 @@ def loss_metrics(
         padded = pad_sequence(reported, batch_first=True).to(inputs.old_log_probs)
         by_action["logprob_gap"] = (padded - inputs.old_log_probs).abs()
     shares = {k: v.where(inputs.loss_mask, 0).sum() / chosen_in_step for k, v in by_action.items()}
-    return {"loss": loss.total, "loss/policy": loss.policy, **shares}
+    return {"loss/policy": loss.policy, **shares}
 
 
 def importance_metrics(

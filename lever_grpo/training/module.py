@@ -106,17 +106,20 @@ class StageModule(LightningModule):
 
     def end_step(
         self, groups: Sequence[Group], metrics: Metrics, advantages: Sequence[Tensor] = ()
-    ) -> dict[str, list[Step]]:
+    ) -> dict[str, Any]:
         """Count and log an optimiser step, and return what callbacks get as its `outputs`."""
         reuses_groups = self.steps_done % self.data.repeats > 0
         self.steps_done += 1
         self.is_mid_batch = self.steps_done % self.data.repeats > 0
         self.trainer.count_steps(self.steps_done)
-        self.strategy.lr = self.learning_rate(self.steps_done)
+        next_rate = self.learning_rate(self.steps_done)
+        if next_rate != self.learning_rate(self.steps_done - 1):  # else a callback's rate stays
+            self.strategy.lr = next_rate
         metrics = {**metrics, **self._seconds, "time/step": time.perf_counter() - self._step_began}
         self.log_metrics(metrics)
         position = self.stage, self.title, self.steps_done
-        return {"steps": [Step(*position, groups, metrics, advantages, reuses_groups)]}
+        step = Step(*position, groups, metrics, advantages, reuses_groups)
+        return {"steps": [step], "loss": torch.tensor(metrics.get("loss") or 0.0)}
 
     def validation_step(self, batch: Batch) -> list[Prediction]:  # type: ignore[override]
         """Answer the validation examples. `BestWeights` gets the scored predictions."""
@@ -132,7 +135,12 @@ class StageModule(LightningModule):
         """
         if self.trainer.user_callbacks:
             present = {name: float(x) for name, x in metrics.items() if x is not None}
-            self.log_dict(present, logger=False, batch_size=1)
+            self.log_dict(present, logger=False)
+
+    def log(self, *arguments: Any, **options: Any) -> None:
+        """Log as Lightning does, weighing all batches alike, since it can't find their size."""
+        options["batch_size"] = options.get("batch_size") or 1
+        super().log(*arguments, **options)
 
     def task_weights(self, groups: Sequence[Group]) -> Tensor:
         """Return the configured weight of each rollout's task, [rows]."""
@@ -154,13 +162,15 @@ class StageModule(LightningModule):
         if self._saved is not None:
             self.trainer.restore_callbacks(self._saved)
 
+    def on_fit_start(self) -> None:
+        self.strategy.lr = self.learning_rate(self.steps_done)
+
     def on_train_start(self) -> None:
         if self._saved is not None:
             self.strategy.restore_optimizer(
                 trained_moments(self._saved, self.policy.trainable_state_dict())
             )
         self.drop_checkpoint()
-        self.strategy.lr = self.learning_rate(self.steps_done)
 
     def on_train_batch_start(self, *_: Any) -> None:
         self._seconds.clear()

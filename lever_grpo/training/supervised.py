@@ -13,7 +13,6 @@ from torch import Tensor
 from lever_grpo.algorithm import rce_loss, rce_temperature, rce_weights
 from lever_grpo.config.language import Sft
 from lever_grpo.config.selector import Rce
-from lever_grpo.core.steps import Step
 from lever_grpo.policies.micro_batches import MicroBatch
 from lever_grpo.runs.context import RunContext
 from lever_grpo.runtime import console
@@ -38,7 +37,7 @@ class SupervisedModule(StageModule):
         self.peak_lr = settings.lr
         self.max_steps = settings.max_steps
 
-    def training_step(self, batch: Batch) -> dict[str, list[Step]]:
+    def training_step(self, batch: Batch) -> dict[str, Any]:
         index = self.steps_done
         groups = [
             replace(group, example=self.task.augment(group.example, (self.stage, index, slot)))
@@ -54,7 +53,7 @@ class SupervisedModule(StageModule):
             output = self.strategy.forward(part.examples, part.rollouts, self.temperature)
             loss = rce_loss(output.log_probs, output.loss_mask, weights[part.rows])
             unweighted = -output.log_probs.where(output.loss_mask, 0).sum()
-            return loss, {"loss": loss, "loss/per_action": unweighted / chosen_count}
+            return loss, {"loss/per_action": unweighted / chosen_count}
 
         metrics = group_metrics(groups) | {"epoch": batch.epoch, "temperature": tau, "kl": None}
         return self.end_step(groups, metrics | self.optimize(groups, compute_loss))

@@ -7,7 +7,7 @@ import yaml
 
 from lever_grpo.config.files import CONF
 from lever_grpo.config.targets import build_target
-from tests.support.commands import Run, command
+from tests.support.commands import Run, command, refusal
 
 GROUPS = sorted({x.name for x in CONF.iterdir() if x.is_dir()} - {"folders", "hydra", "task"})
 
@@ -31,6 +31,14 @@ def test_an_own_folder_adds_an_option_to_any_group(group, tmp_path, capsys):
         command("train", "--config-dir", tmp_path, "--cfg", "job", f"{group}={option}")
         configs.append(yaml.safe_load(capsys.readouterr().out))
     assert configs[0] == configs[1]
+
+
+@pytest.mark.parametrize("text", ["name: strong\nbeta: 0.5", "beta: 0.5"])
+def test_an_option_without_a_built_in_kind_is_told_so(text, tmp_path):
+    (tmp_path / "kl").mkdir()
+    (tmp_path / "kl" / "strong.yaml").write_text(text)
+    message = refusal("train", "kl=strong", "--config-dir", tmp_path)
+    assert "kl.name has to name the built-in kind" in message
 
 
 @pytest.mark.slow

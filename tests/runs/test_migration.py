@@ -4,7 +4,9 @@ import json
 
 import pytest
 
+from lever_grpo.runs.migration.records import migrated
 from lever_grpo.runs.migration.rows import read_splits
+from lever_grpo.runs.settings_file import config_to_dict
 from lever_grpo.tasks import custom, math
 from tests.support.commands import composed
 
@@ -60,3 +62,11 @@ def test_a_run_of_the_first_release_gets_its_rows_and_a_new_run_does_not(case, t
     old = read_splits(composed(*settings, "migrated_from='0.1'"), spec.read_splits)
     new = read_splits(composed(*settings), spec.read_splits)
     assert old.fingerprint == FINGERPRINTS[case] != new.fingerprint
+
+
+def test_any_run_that_lacks_a_setting_keeps_the_behaviour_from_before_it():
+    stored = config_to_dict(composed())
+    assert migrated(stored) == stored
+    del stored["grpo"]["kl_bias_correction"]
+    assert migrated(stored)["grpo"]["kl_bias_correction"] is False
+    assert migrated(stored)["migrated_from"] is None

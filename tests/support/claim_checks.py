@@ -41,8 +41,9 @@ _FOREIGN_CODE = {
     *("top_k", "repetition_penalty", "accelerate", "dapo", "dr_grpo"),
     *("epsilon_high", "trainer.callback_metrics", "trainer.global_step", "trainer.should_stop"),
     *("pl_module.log", "pl_module.stage", "pl_module.policy.model", "mrope_interleaved"),
+    *("pl_module.reference", "EarlyStopping", "on_before_zero_grad", "kl=strong", "data.legacy"),
 }
-_PLACEHOLDER = re.compile(r"\b(?:N|NAME|KEY|DIR|FILE|FUNCTION)\b")
+_PLACEHOLDER = re.compile(r"\b(?:N|NAME|STAGE|KEY|DIR|FILE|FUNCTION)\b")
 _FILE_NAME = re.compile(r".*\.(csv|html|jpg|jsonl?|pdf|pt|safetensors|svg)")
 
 

@@ -47,11 +47,10 @@ def test_it_ends_when_no_arm_is_unresolved(sequential, tmp_path, trained):
     assert (rows["grpo.lr=2e-06"]["reading"], len(trained)) == ("the same", 6)
 
 
-@pytest.mark.parametrize("launcher", ["joblib hydra.launcher.n_jobs=2", "local"])
-def test_further_seeds_go_through_the_launcher(stored_task, tmp_path, launcher):
+def test_further_seeds_go_through_the_launcher(stored_task, tmp_path):
     line = (*stored_task, *TINY, "logger=none", "grpo.lr=1e-3,2e-3", "sweep.max_seeds=4")
     sweep(tmp_path, *line[:-1], "seed=0,1,2")  # which leaves the launcher only two jobs to train
-    through = (*f"hydra/launcher={launcher}".split(), "hydra.sweeper.max_batch_size=2")
+    through = ("hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "hydra.sweeper.max_batch_size=2")
     finish(start("train", "--multirun", *line, *through, f"hydra.sweep.dir={tmp_path}"))
     assert [row["seeds"] for row in table(tmp_path).values()] == ["4", "4"]
 

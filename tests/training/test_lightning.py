@@ -27,6 +27,16 @@ class Record(Callback):
             "metrics": dict(trainer.callback_metrics),
         }
         torch.save(seen, f"{self.folder}/{trainer.global_step}.pt")
+
+class Habits(Callback):
+    def on_train_start(self, trainer, module):
+        trainer.optimizers[0].param_groups[0]["lr"] = 0.003
+
+    def on_train_batch_end(self, trainer, module, outputs, *_):
+        module.log("mean_loss", outputs["loss"], on_epoch=True)
+
+    def on_validation_batch_end(self, trainer, module, *_):
+        module.log("seen", 1.0)
 """
 ONE_STEP = "+trainer.max_time={seconds:1e-3}"
 
@@ -73,6 +83,15 @@ def test_a_callback_sees_every_metric_and_a_reference_that_stays(
     assert seen[1]["reference"] is None
     torch.testing.assert_close(seen[4]["reference"], seen[2]["reference"], atol=0, rtol=0)
     assert any(not x.equal(seen[4]["weights"][k]) for k, x in seen[4]["reference"].items())
+
+
+def test_a_callback_may_set_the_rate_and_log_means(train, chat_task, recording, tmp_path):
+    habits = f"+callbacks.h._target_={tmp_path}/own.py:Habits"
+    run = train(*chat_task, habits, *recording, "grpo.eval_every=1", "lr=constant")
+    assert run.curve("lr") == [0.003] * 3
+    metrics = torch.load(tmp_path / "3.pt")["metrics"]
+    assert metrics["seen"] == 1
+    assert metrics["mean_loss"].item() == pytest.approx(run.curve("loss")[-1])
 
 
 def test_the_averaged_weights_are_exported_and_training_goes_on_from_its_own(

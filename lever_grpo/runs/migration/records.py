@@ -18,9 +18,12 @@ _BEFORE = {
     "data": {"prompt_columns": [], "on_omission": "warn"},
     "media": {"tiles": False},
     "grpo": {"kl_bias_correction": False},
-    "lr": {"on_extension": "stretch"},
     "optimizer": {"steps_unused": False},
     "checkpoint": {"mode": "max", "confidence": 0.0},
+}
+# The same for settings that a config may leave out, so that today's runs can lack them too.
+_BEFORE_IF_EARLIER = {
+    "lr": {"on_extension": "stretch"},
     "sampler": {"correction": "none", "max_weight": 2.0},
 }
 # The other settings in which an earlier run may differ from today's defaults.
@@ -33,11 +36,11 @@ _CHANGED = (
 
 def migrated(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return a stored config, with a value for each setting that was added since it was written."""
-    defaults = task_defaults(stored["task"])
-    if not _is_earlier(stored):
-        return _merged(defaults, stored)
-    settings = _merged(_merged(defaults, _BEFORE), stored)
-    if settings["data"].pop("legacy", True):  # which version 0.2 set for runs of version 0.1
+    before = _BEFORE | _BEFORE_IF_EARLIER if _is_earlier(stored) else _BEFORE
+    settings = _merged(_merged(task_defaults(stored["task"]), before), stored)
+    if settings["data"].pop(
+        "legacy", _is_earlier(stored)
+    ):  # which version 0.2 set for runs of version 0.1
         settings["migrated_from"] = "0.1"
     return settings
 
@@ -45,7 +48,7 @@ def migrated(stored: Mapping[str, Any]) -> dict[str, Any]:
 def earlier_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return an earlier release's value of each setting whose default has changed, by key."""
     settings = flatten(migrated(stored)) if _is_earlier(stored) else {}
-    changed = [*flatten(_BEFORE), *_CHANGED]
+    changed = [*flatten(_BEFORE | _BEFORE_IF_EARLIER), *_CHANGED]
     return {key: value for key, value in settings.items() if key in changed}
 
 
