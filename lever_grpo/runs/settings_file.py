@@ -33,7 +33,8 @@ def config_to_dict(config: Config) -> dict[str, Any]:
 def write_settings(path: Path, values: dict[str, Any]) -> None:
     """Write values to a YAML file, atomically, under the present format version."""
     document = {"format_version": FORMAT_VERSION, **values}
-    files.write_text(path, yaml.safe_dump(document, sort_keys=False, allow_unicode=True))
+    dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+    files.write_text(path, yaml.dump(document, Dumper=dumper, sort_keys=False, allow_unicode=True))
 
 
 def read_settings(path: Path) -> dict[str, Any]:

@@ -30,7 +30,7 @@ def test_every_option_composes_and_survives_being_stored(option):
 
 def test_a_stored_config_gets_the_keys_added_since():
     stored = config_to_dict(composed("grpo.lr=0.5"))
-    del stored["grpo"]["resample_rounds"], stored["optimizer"]
+    del stored["grpo"]["resample_rounds"], stored["doctor"]
     assert parse(migrated(stored)) == composed("grpo.lr=0.5")
 
 

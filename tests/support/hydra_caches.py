@@ -16,6 +16,7 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 from omegaconf._utils import get_yaml_loader
 
+from lever_grpo.commands.multirun import AS_STORED
 from lever_grpo.config.files import CONF
 
 
@@ -60,9 +61,9 @@ def _cache_merged_options():
         return replace(lists[key], config_overrides=values)
 
     def merge_once(loader, defaults, repo):
-        if not is_shipped(repo):
-            return merge(loader, defaults, repo)
         key = tuple((x.config_path, x.package) for x in defaults)
+        if not is_shipped(repo) or AS_STORED in str(key):  # which is another run's each time
+            return merge(loader, defaults, repo)
         if key not in merged:
             merged[key] = pickle.dumps(merge(loader, defaults, repo))
         return pickle.loads(merged[key])
