@@ -16,7 +16,7 @@ from unittest import mock
 import torch
 
 from benchmarks.timed import train_in_process
-from lever_grpo.engine.local import LocalSampler
+from lever_grpo.episodes.runner import Runner
 from lever_grpo.policies.language.policy import LanguagePolicy
 from lever_grpo.strategies.base import TrainStrategy
 from tests.support.models import END_OF_TURN, save_chat
@@ -47,11 +47,12 @@ def _without_gradient(compute: Any, *arguments: Any) -> Any:
         return compute(*arguments)
 
 
-def _padded(generate: Any, *arguments: Any) -> Any:
-    return [
-        replace(x, actions=(*x.actions, END_OF_TURN, END_OF_TURN), loss_mask=(), log_probs=None)
-        for x in generate(*arguments)
-    ]
+def _padded(rollouts: Any, *arguments: Any) -> Any:
+    def padded(rollout: Any) -> Any:
+        actions = (*rollout.actions, END_OF_TURN, END_OF_TURN)
+        return replace(rollout, actions=actions, loss_mask=(), log_probs=None)
+
+    return [list(map(padded, group)) for group in rollouts(*arguments)]
 
 
 def _shared_reference(_: Any, strategy: TrainStrategy, saved: Any = None) -> Any:
@@ -118,7 +119,7 @@ FAULTS = {
         _wrapping(LanguagePolicy, "compute_logprobs", lambda compute, *a: compute(*a[:-1], 1.0)),
     ),
     "padding in the loss": Scenario(
-        "right", "", "boundary_leak", _wrapping(LocalSampler, "_generate", _padded)
+        "right", "", "boundary_leak", _wrapping(Runner, "rollouts", _padded)
     ),
     "reference that moves": Scenario(
         "right",

@@ -3,13 +3,11 @@
 import gc
 import importlib.util
 from itertools import product
-from unittest import mock
 
 import pytest
 import torch
 
 from lever_grpo.core.rollouts import Rollout
-from lever_grpo.policies.language.decoding import cuda_graph
 from lever_grpo.policies.language.packed_backend import PackedBackend
 from lever_grpo.policies.language.policy import Prompt
 from tests.support import models, vision
@@ -74,26 +72,6 @@ def test_sliding_windows_agree_with_the_plain_path(family, dtype, tolerance, tmp
         assert (log_probs - expected.log_probs[mask]).abs().mean() < tolerance
     plain_gradient = gradient(plain, expected)
     assert (gradient(fast, scores) - plain_gradient).norm() < 2 * tolerance * plain_gradient.norm()
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_cuda_graphs_are_replayed_and_change_no_token(dtype, tmp_path, capsys):
-    model = models.save_chat(tmp_path, eos_token_id=[1, 2, 50, 150, 250])
-    texts, results = [f"fix {'the old ' * (i % 5)}thing {i}" for i in range(24)], []
-    for graphs in (True, False):
-        settings = (f"model.dtype={dtype}", f"execution.cuda_graphs={graphs}")
-        actor = Actor(model, *settings, "sampling.max_new_tokens=100", device="cuda")
-        with mock.patch.object(cuda_graph, "record", wraps=cuda_graph.record) as record:
-            results.append(perturbed(actor, 0.01).greedy(prompts_of(actor, texts)))
-        assert record.called == graphs
-    assert "without CUDA graphs" not in "".join(capsys.readouterr())
-    replayed, direct = results
-    lengths = {len(rollout.actions) for rollout in direct}
-    assert len(lengths) > 5
-    assert 100 in lengths
-    assert [rollout.actions for rollout in replayed] == [rollout.actions for rollout in direct]
-    for rollout, expected in zip(replayed, direct, strict=True):
-        assert rollout.log_probs == pytest.approx(expected.log_probs, abs=1e-3)
 
 
 @pytest.mark.parametrize("attention", ["shared", "sdpa"])

@@ -7,6 +7,6 @@ sleep: null # whether the server frees its memory between rounds; null if it sha
 weights_dir: null # where the server reads new weights; null is in cache_dir
 timeout: 600.0 # seconds without progress, after which the server counts as hung
 outage_timeout: 1200.0 # seconds to wait for it to start, or to come back
-max_staleness: 0 # steps; above 0, the next step is sampled during this one's update
+max_staleness: 0 # steps to sample ahead, which goes on during the update
 correction: token_truncate # or token_mask, sequence_truncate, sequence_mask, none
 max_weight: 2.0 # the importance weight above which the correction truncates or masks

@@ -43,7 +43,7 @@ def check_up(config: Config, folder: RunFolder) -> None:
     try:
         with (
             tempfile.TemporaryDirectory() as scratch,
-            context.sampler.running(),
+            context.runner.running(),
             doctor.stop_if_unscorable(),
         ):
             task.set_cache_dir(Path(ranks.on_rank_zero(lambda: scratch)))

@@ -1,5 +1,6 @@
 """The location of the YAML files, and their registration with Hydra."""
 
+import math
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
@@ -23,6 +24,8 @@ def register() -> None:
     OmegaConf.register_new_resolver("lever_grpo.either", lambda a, b: a or b, replace=True)
     OmegaConf.register_new_resolver("lever_grpo.names", _quoted_names, replace=True)
     OmegaConf.register_new_resolver("lever_grpo.lora_or_full", _by_lora, replace=True)
+    OmegaConf.register_new_resolver("lever_grpo.gpus_per_node", _gpus_per_node, replace=True)
+    OmegaConf.register_new_resolver("lever_grpo.cpus_per_task", _cpus_per_task, replace=True)
     for group in ("experiment", "sweep"):
         for file in sorted((_ROOT / f"{group}s").glob("*.yaml")):
             ConfigStore.instance().store(file.stem, OmegaConf.load(file), group, "_global_")
@@ -31,6 +34,20 @@ def register() -> None:
 def _by_lora(with_lora: float, in_full: float, *, _root_: Any) -> float:
     """Return the learning rate for a LoRA adapter, or the lower one for training every weight."""
     return with_lora if _root_.lora.r else in_full
+
+
+def _gpus_per_node(*, _root_: Any) -> int:
+    """Return the GPUs that a job needs on a node: one for each rank, and any of `sampler.gpus`."""
+    server = OmegaConf.select(_root_, "sampler.gpus") or [0]
+    return int(max(_root_.trainer.devices, max(server) + 1))
+
+
+def _cpus_per_task(for_each_gpu: int, *, _root_: Any) -> int:
+    """Return a rank's CPUs, with its part of those for a server that the run starts."""
+    sampler, ranks = _root_.sampler, _root_.trainer.devices
+    starts_server = sampler.name == "vllm" and not sampler.base_url
+    server_gpus = (len(sampler.gpus or ()) or ranks) if starts_server else 0
+    return math.ceil(for_each_gpu * (ranks + server_gpus) / ranks)
 
 
 def _quoted_names(arms: Iterable[str]) -> str:

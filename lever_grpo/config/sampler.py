@@ -1,6 +1,6 @@
 """The `sampler` section of the config."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
@@ -16,9 +16,12 @@ _IF_NO_CORRECTION = mark.Unused(
 )
 
 
-class Correction(Section):
-    """The importance correction for rollouts that were not drawn as the trainer would draw them."""
+class SamplerSettings(Section):
+    """How far ahead a sampler works, and the importance correction for what it has drawn."""
 
+    runs_policy: ClassVar[bool]  # whether it samples with the trainer's own model
+
+    max_staleness: Annotated[NonNegativeInt, mark.GrpoOnly] = 0
     correction: Annotated[
         Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask", "none"],
         mark.GrpoOnly,
@@ -26,14 +29,18 @@ class Correction(Section):
     max_weight: Annotated[float, Field(gt=1), mark.GrpoOnly, _IF_NO_CORRECTION] = 2.0
 
 
-class LocalSampling(Correction):
+class LocalSampling(SamplerSettings):
     """Sampling by the policy itself, in the trainer's process."""
+
+    runs_policy = True
 
     name: Literal["local"]
 
 
-class VllmSampling(Correction):
+class VllmSampling(SamplerSettings):
     """Sampling by a vLLM server."""
+
+    runs_policy = False
 
     name: Literal["vllm"]
     base_url: Annotated[
@@ -46,7 +53,6 @@ class VllmSampling(Correction):
     weights_dir: Annotated[str | None, mark.Incidental]
     timeout: Annotated[PositiveFloat, mark.Incidental]
     outage_timeout: Annotated[PositiveFloat, mark.Incidental]
-    max_staleness: Annotated[NonNegativeInt, mark.GrpoOnly]
 
     @model_validator(mode="after")
     def _check_overlap(self) -> Self:

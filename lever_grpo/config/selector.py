@@ -172,6 +172,10 @@ class SelectorConfig(schema.Config):
             raise ValueError(
                 "a selector samples for itself. To serve its reader, use model=endpoint"
             )
+        if self.sampler.max_staleness:
+            raise ValueError(
+                "a selector's picks take no time to sample, so sampler.max_staleness is 0"
+            )
         if self.data.embeddings and not self.data.rollouts:
             raise ValueError("data.embeddings needs data.rollouts, the groups that refer to it")
         if self.image_encoder.name and isinstance(self.model, schema.EndpointModel):

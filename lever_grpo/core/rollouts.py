@@ -20,13 +20,18 @@ class Example:
     id: int  # unique within its split
     task: str = "main"  # the source of data that it belongs to, in a mix of several
 
+    @property
+    def where(self) -> str:
+        """What a message calls it."""
+        return f"example {self.id}"
+
 
 @dataclass(frozen=True)
 class Rollout:
     """One attempt at an example: a language model's tokens, or a selector's picks.
 
-    `log_probs` and `loss_mask` have an entry for each action. The mask is true where the policy
-    chose the action, and false where the environment wrote it. Left out, it is true throughout.
+    `log_probs`, `versions` and `loss_mask` have an entry for each action. The mask is true where
+    the policy chose the action, and false where the environment wrote it. Left out, it is all true.
 
     The actions follow the example's prompt, unless `contexts` says otherwise. Each of its entries
     has the index of an action, and all that the policy had read before that action. An episode has
@@ -37,7 +42,7 @@ class Rollout:
     truncated: bool = False
     log_probs: tuple[float, ...] | None = field(default=None, compare=False)  # as they were drawn
     loss_mask: tuple[bool, ...] = ()
-    weights_version: int | None = field(default=None, compare=False)  # None: not sampled
+    versions: tuple[int, ...] = field(default=(), compare=False)  # of the weights that sampled
     contexts: tuple[tuple[int, Any], ...] = field(default=(), compare=False)
     episode: Episode | None = field(default=None, compare=False)  # None: a single reply
     # The sampler's log-probs before top-p and the like. Left out, they are `log_probs`.
@@ -63,6 +68,7 @@ class Rollout:
             log_probs=self.log_probs and self.log_probs[:count],
             policy_log_probs=self.policy_log_probs[:count],
             loss_mask=self.loss_mask[:count],
+            versions=self.versions[:count],
             contexts=tuple(entry for entry in self.contexts if entry[0] < count),
         )
 

@@ -1,6 +1,7 @@
 """In-memory caches for tensors that are costly to compute, with one limit in bytes for all."""
 
 import itertools
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -11,6 +12,7 @@ Value = TypeVar("Value")
 
 _live_caches: "WeakSet[MemoryCache[Any, Any]]" = WeakSet()
 _clock = itertools.count()
+_lock = threading.RLock()  # a server's requests are prepared on a thread of their own
 
 
 class _Entry(NamedTuple):
@@ -43,10 +45,11 @@ class MemoryCache(Generic[Key, Value]):
         self._held = set(keys)
 
     def __getitem__(self, key: Key) -> Value:
-        if key not in self._pinned:
-            self._pinned = {held: self._pinned[held] for held in self._held & self._pinned.keys()}
-            self._pinned[key] = self._get_or_make(key)
-        return self._pinned[key]
+        with _lock:
+            if key not in self._pinned:
+                self._pinned = {x: self._pinned[x] for x in self._held & self._pinned.keys()}
+                self._pinned[key] = self._get_or_make(key)
+            return self._pinned[key]
 
     def _get_or_make(self, key: Key) -> Value:
         """Return a key's value, and store it as the most recently used unless it can never fit."""

@@ -28,7 +28,6 @@ from lever_grpo.diagnostics.evidence import Probe, Validation, Window
 from lever_grpo.diagnostics.finding import Findings
 from lever_grpo.diagnostics.finding_log import Checks, FindingLog
 from lever_grpo.diagnostics.history import History, Peak, summarise_group
-from lever_grpo.engine.protocol import RemoteSampler
 from lever_grpo.errors import Unscorable
 from lever_grpo.runs.context import RunContext
 from lever_grpo.runtime import console, ranks
@@ -95,7 +94,7 @@ class Doctor:
         with self._probing():
             self.finding_log.run("before training", lambda: other_base(self.context, task.probes()))
             self._probe = ranks.on_all(lambda: Probe.sample(self.context, task.probes(), reference))
-            if isinstance(self.context.sampler, RemoteSampler):
+            if self.context.sampler.has_own_weights:
                 self._server_watch = ServerWatch(self._probe)
             for check in checks:
                 self.finding_log.run("before training", partial(check, self._probe))
@@ -271,5 +270,5 @@ class Doctor:
     @contextmanager
     def _probing(self) -> Iterator[None]:
         """Let checks sample from the policy, and take a gradient of their own through it."""
-        with self.context.sampling(), self.context.strategy.probing():
+        with self.context.with_present_weights(), self.context.strategy.probing():
             yield

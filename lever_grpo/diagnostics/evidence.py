@@ -9,7 +9,6 @@ import torch
 
 from lever_grpo.core.rollouts import GroupedRollouts, Prediction, Rollout
 from lever_grpo.diagnostics.history import GroupSummary, History
-from lever_grpo.engine.protocol import RemoteSampler
 from lever_grpo.policies.protocol import PolicyOutput
 from lever_grpo.runs.context import RunContext
 from lever_grpo.runtime import ranks
@@ -50,8 +49,8 @@ class Probe(RunContext):
     ) -> "Probe":
         """Make a probe with two fresh rollouts of each example, from fixed seeds."""
         sample = partial(context.runner.rollouts, examples, 2, range(len(examples)))
-        is_remote = isinstance(context.sampler, RemoteSampler)
-        groups = ranks.on_rank_zero(sample) if is_remote else sample()
+        with context.sampler.awake():
+            groups = ranks.on_rank_zero(sample)
         rollouts = [[rollout.first(_PROBED_ACTIONS) for rollout in group] for group in groups]
         parts = context.config, context.task, context.runner, context.strategy
         return cls(*parts, examples, rollouts, reference)

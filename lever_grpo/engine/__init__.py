@@ -1,1 +1,1 @@
-"""Samplers, which turn prompts into rollouts and know nothing of training."""
+"""The engines, which turn requests into rollouts and know nothing of training."""

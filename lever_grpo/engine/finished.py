@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lever_grpo.engine.protocol import SCORED_ACTIONS, RemoteSampler, Sampler
+from lever_grpo.engine.protocol import SCORED_ACTIONS, Request, Sampler
 from lever_grpo.errors import UserError
 from lever_grpo.policies.protocol import Policy
 from lever_grpo.runtime import ranks
@@ -17,19 +17,22 @@ def serving(sampler: Sampler[Any], policy: Policy[Any], examples: Sequence[Any])
     """Run the sampler with the policy's weights. Refuse a server that has another model."""
     with sampler.running():
         sampler.update_weights(policy.sampler_state_dict().items(), 0)
-        if isinstance(sampler, RemoteSampler) and examples:
-            difference = ranks.on_rank_zero(lambda: _difference(sampler, policy, examples[0]))
-            if difference:
-                raise UserError(f"The sampler's server does not have the run's model. {difference}")
-        yield
+        with sampler.awake():
+            if sampler.has_own_weights and examples:
+                difference = ranks.on_rank_zero(lambda: _difference(sampler, policy, examples[0]))
+                if difference:
+                    raise UserError(
+                        f"The sampler's server does not have the run's model. {difference}"
+                    )
+            yield
 
 
 @torch.no_grad()
-def _difference(sampler: RemoteSampler[Any], policy: Policy[Any], example: Any) -> str | None:
+def _difference(sampler: Sampler[Any], policy: Policy[Any], example: Any) -> str | None:
     """Say how the server differs from the policy on one example, if it does beyond rounding."""
     if difference := sampler.difference([example]):
         return difference
-    [[rollout]] = sampler.sample([example], 1, [0])
+    [[rollout]] = sampler.answer([Request(example, seed=0)])
     rollout = rollout.first(SCORED_ACTIONS)
     ours = policy.compute_logprobs([example], [[rollout]], 1.0).log_probs.cpu()
     gap = float((torch.tensor(sampler.score([example], [rollout])) - ours).abs().mean())

@@ -27,6 +27,7 @@ class Environment:
         self.toolbox, self.row, self.type = toolbox, row, toolbox.factory_of(row)
         self.instance: Any = None
         self._worker = Worker(toolbox.settings)
+        self._is_open = True
 
     @property
     def resets_async(self) -> bool:
@@ -76,16 +77,15 @@ class Environment:
         return list(self._call(partial(self.instance.on_reply, copies), as_messages))
 
     def reward(self) -> float | None:
-        """Return the environment's reward for the episode, if it gives one."""
-        if not self.type.has_reward:
-            return None
+        """Return what the environment's `get_reward` gives for the episode."""
         reward: float | None = self._call(self.instance.get_reward, validate_reward)
         return reward
 
     def close(self) -> None:
-        """Close the instance, if it has been made, and end its thread."""
+        """Close the instance, if it has been made and is still open, and end its thread."""
+        was_open, self._is_open = self._is_open, False
         try:
-            if self.type.closes and self.instance is not None:
+            if was_open and self.type.closes and self.instance is not None:
                 self._worker.call(self.instance.close)
         except CallFailure as failure:
             console.warn(f"The close of {self.type.source} {failure.description}.")

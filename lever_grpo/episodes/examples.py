@@ -33,6 +33,10 @@ class PromptExample(Prompt):
         """The prompt's length in tokens, with its media at their longest."""
         return len(self.tokens) + self.media_tokens
 
+    @property
+    def where(self) -> str:
+        return self.row.where
+
 
 def build_examples(
     rows: Sequence[ChatRow],

@@ -1,18 +1,18 @@
-"""The runner whose rollouts are episodes, which all take each turn together."""
+"""The runner whose rollouts are episodes: the policy replies, its tools answer, and so on."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 from lever_grpo.config.language import LanguageConfig
 from lever_grpo.core.rollouts import Rollout
 from lever_grpo.core.seeds import derive_seed, seeded_globals
-from lever_grpo.engine.protocol import Sampler
+from lever_grpo.engine.protocol import Request, Sampler
 from lever_grpo.episodes.environment import Environment
 from lever_grpo.episodes.examples import PromptExample
+from lever_grpo.episodes.loop import result_of
 from lever_grpo.episodes.ongoing import EpisodeRules, OngoingEpisode
-from lever_grpo.episodes.runner import Runner
+from lever_grpo.episodes.runner import Runner, StartedGroup
 from lever_grpo.episodes.toolbox import Toolbox
 from lever_grpo.errors import UserError
 from lever_grpo.rendering.renderer import Renderer
@@ -21,19 +21,9 @@ from lever_grpo.rendering.turns import TurnRenderer
 from lever_grpo.runtime.recurring_warning import RecurringWarning
 from lever_grpo.workers.worker import CallFailure
 
-Result = TypeVar("Result")
-
-
-class _Start(NamedTuple):
-    """What an episode starts from."""
-
-    example: PromptExample
-    seed: int  # of its group, whose environments should all pose the same problem
-    rollout: int  # its index in the group
-
 
 class MultiTurnRunner(Runner[PromptExample]):
-    """Samples a turn of all episodes at once, and then has their tools answer at once."""
+    """Plays each episode as a coroutine of its own."""
 
     sampler: Sampler[Any]  # it continues any tokens, and not only an example's
     has_turns = True
@@ -41,102 +31,81 @@ class MultiTurnRunner(Runner[PromptExample]):
     def __init__(
         self, sampler: Sampler[Any], config: LanguageConfig, renderer: Renderer, toolbox: Toolbox
     ) -> None:
-        super().__init__(sampler)
+        super().__init__(sampler, threads=config.environment.concurrency)
         turns = TurnRenderer(renderer)
         self.rules = EpisodeRules(config, turns, ToolCallParser(turns))
-        self.toolbox, self.settings = toolbox, config.environment
+        self.toolbox = toolbox
         self.keeps_state = config.environment.factory is not None
         self._warn_of_failure = RecurringWarning()
 
-    def rollouts(
-        self, examples: Sequence[PromptExample], count: int, seeds: Sequence[int] | None
-    ) -> list[list[Rollout]]:
-        # A greedy episode is seeded by its row, so every evaluation poses the same problem.
-        group_seeds = seeds or [derive_seed(example.row.key) for example in examples]
-        groups = zip(examples, group_seeds, strict=True)
-        starts = [_Start(example, seed, i) for example, seed in groups for i in range(count)]
-        lengths = [start.example.length + self.settings.added_prompt_tokens for start in starts]
-        rollouts = [
-            rollout
-            for batch in self.sampler.episode_batches(lengths)
-            for rollout in self._play([starts[i] for i in batch], is_greedy=seeds is None)
-        ]
-        return [rollouts[first : first + count] for first in range(0, len(rollouts), count)]
+    def start(self, request: Request[PromptExample]) -> StartedGroup:
+        return self.loop.start(self._group(request))
 
-    def _play(self, starts: Sequence[_Start], is_greedy: bool) -> list[Rollout]:
-        """Play a batch of episodes to their ends."""
-        instances = [Environment(self.toolbox, start.example.row) for start in starts]
-        episodes = {
-            OngoingEpisode(self.rules, start.example, instance): start
-            for start, instance in zip(starts, instances, strict=True)
-        }
+    async def _group(self, request: Request[PromptExample]) -> list[Rollout]:
+        episodes = [self.loop.start(self._episode(request, i)) for i in range(request.count)]
         try:
-            self._reset(episodes)
-            with self.sampler.caching_prefixes():
-                for turn in range(self.settings.max_turns):
-                    if not (ongoing := [x for x in episodes if not x.has_ended]):
-                        break
-                    seeds = [derive_seed(*episodes[episode][1:], turn) for episode in ongoing]
-                    self._take_turn(ongoing, None if is_greedy else seeds)
-            rewards = self._together(lambda episode: episode.environment.reward(), [*episodes])
-            for episode, reward in rewards.items():
-                episode.reward = reward
+            return [await result_of(episode) for episode in episodes]
         finally:
-            self._map(Environment.close, instances)
-        return [episode.rollout() for episode in episodes]
+            for episode in episodes:
+                episode.cancel()
 
-    def _reset(self, episodes: dict[OngoingEpisode, _Start]) -> None:
-        """Make and reset the environments, and add what they return to the prompts.
+    async def _episode(self, request: Request[PromptExample], index: int) -> Rollout:
+        """Play the episode with this index in its group."""
+        example = request.prompt
+        # A greedy episode is seeded by its row, so every evaluation poses the same problem.
+        seed = derive_seed(example.row.key) if request.seed is None else request.seed
+        environment = Environment(self.toolbox, example.row)
+        episode = OngoingEpisode(self.rules, example, environment)
+        try:
+            try:
+                await self._reset(episode, seed, index)
+                while not episode.has_ended:
+                    episode.add_reply(await self._reply(episode, request, index))
+                    if not episode.has_ended:
+                        episode.observe(await self.loop.call(episode.respond))
+                if environment.type.has_reward:
+                    episode.reward = await self.loop.call(environment.reward)
+            except CallFailure as failure:
+                self._note_failure(episode, failure)
+            if not episode.turns:  # its rollout still needs an action
+                episode.add_reply(await self._reply(episode, request, index))
+            if environment.type.closes:
+                await self.loop.call(environment.close)
+        finally:
+            environment.close()
+        return episode.rollout()
 
-        Sync code runs for one at a time, since it may draw from the global random generators.
+    async def _reset(self, episode: OngoingEpisode, seed: int, index: int) -> None:
+        """Make and reset any environment, and add what it returns to the prompt.
+
+        Sync code runs while no other episode's begins, since it may draw from the global random
+        generators, and a group's environments should all pose the same problem.
         """
         if not self.keeps_state:
             return
+        environment = episode.environment
+        reset = partial(environment.reset, seed, index)
+        with seeded_globals("reset", seed):
+            environment.create()
+            messages = [] if environment.resets_async else reset()
+        if environment.resets_async:
+            messages = await self.loop.call(reset)
+        episode.begin(messages)
 
-        def reset(episode: OngoingEpisode) -> Any:
-            return episode.environment.reset(*episodes[episode][1:])
+    async def _reply(
+        self, episode: OngoingEpisode, group: Request[PromptExample], index: int
+    ) -> Rollout:
+        """Ask the sampler for the episode's next turn."""
+        seed = None if group.seed is None else derive_seed(group.seed, index, episode.turns)
+        request: Request[Any] = replace(group, count=1, seed=seed, is_turn=True)
+        [reply] = await result_of(self.sampler.submit(replace(request, prompt=episode.context)))
+        return reply
 
-        contents = {}
-        for episode, start in episodes.items():
-            with seeded_globals("reset", start.seed):
-                self._guarded(episode, episode.environment.create)
-                if not episode.environment.resets_async:
-                    contents[episode] = self._guarded(episode, partial(reset, episode))
-        contents |= self._together(reset, [x for x in episodes if x not in contents])
-        for episode, content in contents.items():
-            self._guarded(episode, partial(episode.begin, content))
-
-    def _take_turn(self, episodes: Sequence[OngoingEpisode], seeds: Sequence[int] | None) -> None:
-        replies = self.sampler.sample([episode.context for episode in episodes], 1, seeds)
-        for episode, [reply] in zip(episodes, replies, strict=True):
-            episode.add_reply(reply)
-        waiting = [episode for episode in episodes if not episode.has_ended]
-        for episode, answers in self._together(OngoingEpisode.respond, waiting).items():
-            self._guarded(episode, partial(episode.observe, answers or []))
-            episode.has_ended |= episode.failure is not None
-
-    def _together(
-        self, work: Callable[[OngoingEpisode], Result], episodes: Sequence[OngoingEpisode]
-    ) -> dict[OngoingEpisode, Result | None]:
-        """Do some work for all the episodes concurrently, and return each one's result."""
-        results = self._map(lambda x: self._guarded(x, partial(work, x)), episodes)
-        return dict(zip(episodes, results, strict=True))
-
-    def _map(self, work: Callable[[Any], Result], items: Sequence[Any]) -> list[Result]:
-        if not self.settings.concurrency:
-            return list(map(work, items))
-        with ThreadPoolExecutor(self.settings.concurrency) as threads:
-            return list(threads.map(work, items))
-
-    def _guarded(self, episode: OngoingEpisode, work: Callable[[], Result]) -> Result | None:
-        """Do some work, unless the episode's environment has failed, under `reward.on_error`."""
-        try:
-            return None if episode.failure else work()
-        except CallFailure as failure:
-            episode.failure = failure
-            source, where = episode.environment.type.source, episode.example.row.where
-            problem = f"The environment {source} {failure.description}, on {where}."
+    def _note_failure(self, episode: OngoingEpisode, failure: CallFailure) -> None:
+        """Leave an episode whose environment has failed unscored, or stop, by `reward.on_error`."""
+        episode.failure = failure
+        source, where = episode.environment.type.source, episode.example.where
+        problem = f"The environment {source} {failure.description}, on {where}."
         if self.rules.config.reward.on_error == "stop":
             raise UserError(f"{problem} reward.on_error=skip leaves such an episode unscored.")
         self._warn_of_failure(f"{problem} Such episodes are left unscored.")
-        return None

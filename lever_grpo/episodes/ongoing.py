@@ -57,6 +57,11 @@ class OngoingEpisode:
         """The prompt of the policy's next turn."""
         return replace(self._transcript.context, max_new_tokens=self._room)
 
+    @property
+    def turns(self) -> int:
+        """The number of the policy's replies so far."""
+        return sum(message["role"] == "assistant" for message in self._messages)
+
     def begin(self, messages: Sequence[Message] | None) -> None:
         """Add to the prompt what the environment's `reset` returned.
 

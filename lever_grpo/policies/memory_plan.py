@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -15,6 +15,8 @@ from lever_grpo.errors import UserError
 Phase = Literal["sampling", "update"]
 
 _MAX_HALVINGS = 30
+_MAX_PAGES_OF_A_ROW = 2**14  # a million tokens on a GPU
+_READER_ROWS, _READER_PAGES, _READER_PASS_TOKENS = 128, 2**20, 4096
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,22 @@ class MicroBatchLimit:
     rollouts: int | None = None
     prompt_cost: Callable[[Any], float] = lambda example: 0.0  # paid once in each pass
     rollout_cost: Callable[[Any, Rollout], float] = lambda example, rollout: 0.0
+
+
+@dataclass(frozen=True)
+class SamplingLimits:
+    """What the local engine may hold at once."""
+
+    rows: int
+    pages: int
+    pass_tokens: int  # in one pass over prompts
+    # For a model that can't use pages: the rows that fit, if the longest prompt has this length.
+    rows_of_a_wave: Callable[[int], int] = field(compare=False)
+
+    @property
+    def pages_of_a_row(self) -> int:
+        """The width of a page table that can't grow, which a CUDA graph's can't."""
+        return min(self.pages, _MAX_PAGES_OF_A_ROW)
 
 
 class MemoryPlan:
@@ -39,6 +57,12 @@ class MemoryPlan:
         """Return the limit for this step's passes. `size` is `optimizer.micro_batch_size`."""
         size = size or sum(len(group.rollouts) for group in groups)
         return MicroBatchLimit(max(size >> self.halvings["update"], 1))
+
+    def sampling_limits(self) -> SamplingLimits:
+        """Return the limits for generating with a model that is not trained, such as a reader."""
+        rows = max(_READER_ROWS >> self.halvings["sampling"], 1)
+        tokens = _READER_PASS_TOKENS * rows // _READER_ROWS
+        return SamplingLimits(rows, _READER_PAGES, tokens, lambda length: rows)
 
     def recomputes(
         self, examples: Sequence[Example], rollouts: Sequence[Sequence[Rollout]]

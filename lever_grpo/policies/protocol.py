@@ -76,6 +76,9 @@ class Policy(nn.Module, ABC, Generic[E]):
     def begin_stage(self, stage: Stage) -> None:
         """Set `requires_grad` on the weights that this stage trains, if stages differ in that."""
 
+    def keep_media(self, examples: Sequence[E]) -> None:
+        """Keep what sampling computes of these examples' media, for the update that follows."""
+
     def trainable_parameters(self) -> list[Tensor]:
         """Return the parameters that the present stage trains."""
         return [weight for weight in self.parameters() if weight.requires_grad]

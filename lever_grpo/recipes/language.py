@@ -16,7 +16,7 @@ from lever_grpo.diagnostics.checks import episodes
 from lever_grpo.diagnostics.checks.boundary import boundary_leak
 from lever_grpo.diagnostics.checks.template import template_mismatch
 from lever_grpo.diagnostics.doctor import PolicyChecks
-from lever_grpo.engine.local import LocalSampler
+from lever_grpo.engine.local.sampler import LocalSampler
 from lever_grpo.engine.protocol import Sampler
 from lever_grpo.engine.vllm.sampler import VllmSampler
 from lever_grpo.episodes.multi_turn import MultiTurnRunner
@@ -141,16 +141,21 @@ def load(config: LanguageConfig, export: Path, device: torch.device) -> TrainedC
     source = ModelSource(config, export, today=stored.date)
     spec = custom.SPEC if config.data.is_own_task else spec_for(config, device)
     spec, policy = for_episodes(spec, config), source.policy(device, trains=False)
-    sampler, runner_for = _sampler(config, policy), partial(_runner, policy, spec.toolbox)
     lengths = source.prompt_limit, stored.longest_sequence
-    return TrainedChatModel(config, spec, policy, sampler, runner_for, *lengths)
+
+    def runner_for(config: LanguageConfig) -> Runner[Any]:
+        return _runner(policy, spec.toolbox, config, _sampler(config, policy))
+
+    return TrainedChatModel(config, spec, policy, runner_for, *lengths)
 
 
 def _sampler(
     config: LanguageConfig, policy: LanguagePolicy, task: ChatTask | None = None
 ) -> Sampler[Any]:
-    if config.sampler.name == "local":
-        return LocalSampler(policy, config.sampling)
+    if config.sampler.runs_policy:
+        records = config.execution.cuda_graphs
+        # Compiling takes half a minute, which only a run that trains is sure to win back.
+        return LocalSampler(policy.backend, config.sampling, policy.memory, records, policy.trains)
     context = task.longest_prompt + config.sampling.max_new_tokens if task else None
     return VllmSampler(policy, config, context)
 

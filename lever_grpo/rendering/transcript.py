@@ -17,7 +17,7 @@ class Transcript:
         self._loss_mask: list[bool] = []
         self._log_probs: list[float] = []
         self._policy_log_probs: list[float] = []
-        self._weights_version: int | None = None
+        self._versions: list[int] = []
 
     @property
     def length(self) -> int:
@@ -30,7 +30,7 @@ class Transcript:
         self._loss_mask += reply.loss_mask
         self._log_probs += reply.log_probs or ()
         self._policy_log_probs += reply.policy_log_probs
-        self._weights_version = reply.weights_version
+        self._versions += reply.versions
 
     def add_observation(self, observation: Context) -> None:
         """Append what the environment wrote, up to where the policy's next turn begins."""
@@ -40,6 +40,7 @@ class Transcript:
         self._loss_mask += [False] * count
         self._log_probs += [0.0] * count
         self._policy_log_probs += [0.0] * count
+        self._versions += self._versions[-1:] * count
         if observation.media:
             self._contexts.append((start + count, self.context))
 
@@ -52,7 +53,7 @@ class Transcript:
             log_probs=tuple(self._log_probs) if is_sampled else None,
             policy_log_probs=tuple(self._policy_log_probs) if is_sampled else (),
             loss_mask=tuple(self._loss_mask),
-            weights_version=self._weights_version,
+            versions=tuple(self._versions) if is_sampled else (),
             contexts=tuple(self._contexts),
             episode=episode,
         )

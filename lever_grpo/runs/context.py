@@ -8,7 +8,7 @@ from typing import Any
 from lever_grpo.config.schema import Config
 from lever_grpo.core.rollouts import Prediction
 from lever_grpo.core.seeds import seeded_globals
-from lever_grpo.engine.protocol import RemoteSampler, Sampler
+from lever_grpo.engine.protocol import Sampler
 from lever_grpo.episodes.runner import Runner
 from lever_grpo.errors import Unscorable
 from lever_grpo.policies.protocol import Policy
@@ -44,34 +44,38 @@ class RunContext:
         return self.sampler.temperature
 
     @contextmanager
-    def sampling(self, max_lag: int = 0) -> Iterator[None]:
-        """Make the sampler ready within the block, with weights at most `max_lag` updates old.
+    def with_present_weights(self) -> Iterator[None]:
+        """Let the sampler have the policy's present weights within the block.
 
         A sampler that runs the policy needs it whole, so that each rank can sample alone.
         """
-        sampler, strategy, version = self.sampler, self.strategy, self.strategy.weights_version
-        self.runner.finish()
-        with nullcontext() if isinstance(sampler, RemoteSampler) else strategy.unsharded():
-            if sampler.weights_version is None or version - sampler.weights_version > max_lag:
+        sampler, strategy = self.sampler, self.strategy
+        with nullcontext() if sampler.has_own_weights else strategy.unsharded():
+            if sampler.weights_version != strategy.weights_version:
                 weights = self.policy.sampler_state_dict()
-                sampler.update_weights(((k, strategy.read(w)) for k, w in weights.items()), version)
-            if isinstance(sampler, RemoteSampler):
-                ranks.on_all(sampler.make_room)
+                whole = ((name, strategy.read(weight)) for name, weight in weights.items())
+                sampler.update_weights(whole, strategy.weights_version)
+            yield
+
+    @contextmanager
+    def sampling(self) -> Iterator[None]:
+        """Make the sampler ready for requests within the block. Every rank calls it."""
+        with self.with_present_weights(), self.sampler.awake():
             yield
 
     def split_sampling(
         self, work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]
     ) -> list[Result]:
         """Deal work that samples to the ranks that can, and give every rank all the results."""
-        if isinstance(self.sampler, RemoteSampler):
-            return ranks.on_rank_zero(lambda: work(items))
-        return ranks.split(work, items)
+        return ranks.split(work, items, self.sampler.sampling_ranks)
 
     def predict(self, examples: Sequence[Any], name: str = "policy") -> list[Prediction]:
         """Evaluate the baseline with this name, or else the policy. Ranks share the examples."""
         predictor = self.task.baselines().get(name) or self._evaluate
+        for_training = self.sampler.take_throughput()
         with self.sampling(), seeded_globals("evaluation"):
             predictions = self.split_sampling(predictor, examples)
+        self.sampler.throughput = for_training
         if not any(prediction.scores for prediction in predictions):
             raise Unscorable(f"None of the {len(predictions)} held-out examples could be scored.")
         return predictions

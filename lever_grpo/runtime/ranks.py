@@ -86,11 +86,21 @@ def all_gather(value: Result) -> list[Result]:
     return gather(lambda: value)
 
 
-def split(work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]) -> list[Result]:
-    """Deal the items to the ranks, and give every rank all the results, in the items' order."""
-    size, share = world_size(), items[rank() :: world_size()]
+def share_of(items: Sequence[Item], among: Sequence[int]) -> Sequence[Item]:
+    """Return the items that this rank gets when they are dealt to these ranks."""
+    return items[among.index(rank()) :: len(among)] if rank() in among else []
+
+
+def split(
+    work: Callable[[Sequence[Item]], list[Result]],
+    items: Sequence[Item],
+    among: Sequence[int] | None = None,
+) -> list[Result]:
+    """Deal the items to all ranks or to some, and give every rank all the results, in order."""
+    among = among or range(world_size())
+    share = share_of(items, among)
     parts = gather(lambda: work(share) if share else [])
-    return [parts[i % size][i // size] for i in range(len(items))]
+    return [parts[among[i % len(among)]][i // len(among)] for i in range(len(items))]
 
 
 def on_all(work: Callable[[], Result]) -> Result:

@@ -13,6 +13,7 @@ from lever_grpo.config.selector import MAX_SHOTS, SelectorConfig
 from lever_grpo.data.media import paths_of
 from lever_grpo.data.pictures import picture_of
 from lever_grpo.data.rows import Row
+from lever_grpo.engine.protocol import Request
 from lever_grpo.errors import UserError
 from lever_grpo.selector.bank import Query
 from lever_grpo.selector.data.labelled import read_rows
@@ -63,7 +64,7 @@ class TrainedSelector:
             raise UserError(f"shots must be from 1 to {MAX_SHOTS}, and is {shots}.")
         queries = (self._matrix_queries if self._rows is None else self._row_queries)(inputs, shots)
         sampler = SelectorSampler(self._policy, self._config.sampling.temperature, shots)
-        picked = zip(queries, sampler.sample(queries, 1, seeds=None), strict=True)
+        picked = zip(queries, sampler.answer(map(Request, queries)), strict=True)
         return [self._choice(query, list(rollout.actions[::-1])) for query, [rollout] in picked]
 
     def predict_file(self, source: str, beside: Path | None = None) -> list[dict[str, Any]]:

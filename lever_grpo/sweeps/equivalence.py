@@ -31,7 +31,9 @@ def inert_settings(config: Config) -> dict[str, str]:
             reasons["loss"] = _ON_POLICY
         # A sequence's ratio spreads one weight over its tokens, so theirs must all be equal.
         is_processed = getattr(config.sampling, "changes_probabilities", False)
-        is_corrected = config.sampler.name != "local" or is_processed
+        is_corrected = (
+            not config.sampler.runs_policy or config.sampler.max_staleness or is_processed
+        )
         has_token_weights = config.advantage.is_own or is_corrected
         if config.task == "language" and not has_token_weights:
             reasons["grpo.ratio"] = _ON_POLICY

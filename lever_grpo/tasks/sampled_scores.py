@@ -28,17 +28,12 @@ def with_sampled_scores(
     An example has the same seed at every evaluation, so that two of them differ by the weights.
     """
     count, groups = config.eval.samples, list[Group]()
-    # What a vision tower makes of sampled prompts stays in memory, as for a training step.
-    has_media = any(getattr(example, "media", ()) for example in examples)
-    size = config.grpo.prompts_per_step if has_media else max(_ROLLOUTS_AT_ONCE // count, 1)
-    with (
-        runner.sampler.at_temperature(config.eval_temperature),
-        console.progress(f"Sampling {count} of each", len(examples)) as advance,
-    ):
+    size = max(_ROLLOUTS_AT_ONCE // count, 1)
+    with console.progress(f"Sampling {count} of each", len(examples)) as advance:
         for start in range(0, len(examples), size):
             batch = examples[start : start + size]
             seeds = [derive_seed(config.seed, "evaluation", example.id) for example in batch]
-            rollouts = runner.rollouts(batch, count, seeds)
+            rollouts = runner.rollouts(batch, count, seeds, config.eval_temperature)
             groups += map(Group, batch, rollouts, task.compute_rewards(batch, rollouts, seeds))
             advance(len(batch))
     return [_with_samples(*pair, task) for pair in zip(predictions, groups, strict=True)]

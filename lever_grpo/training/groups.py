@@ -2,20 +2,29 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import NamedTuple
 
 from lever_grpo.algorithm import is_live, overlong_penalty
 from lever_grpo.core.rollouts import OVERLONG, Example, Group, RewardResult, Rollout
 from lever_grpo.core.seeds import derive_seed, random_for
+from lever_grpo.episodes.runner import StartedGroup
 from lever_grpo.runs.context import RunContext
 from lever_grpo.runtime import console, ranks
-from lever_grpo.training.metrics import Metrics, group_metrics, staleness
+from lever_grpo.training.metrics import Metrics, engine_metrics, group_metrics, staleness_metrics
 from lever_grpo.training.plan import Batch, Epochs, Plan
 
 Timer = Callable[[str], AbstractContextManager[None]]
+
+
+class _StartedBatch(NamedTuple):
+    """A batch that is being sampled ahead. Each rank has the groups of its own share."""
+
+    examples: list[Example]
+    seeds: list[int]
+    groups: list[StartedGroup]
 
 
 class GroupCollector:
@@ -29,9 +38,7 @@ class GroupCollector:
         self.context, self.task, self.config = context, context.task, context.config
         self.seed, self.settings = context.config.seed, context.config.grpo
         self.timed = timed
-        self.max_staleness: int = getattr(self.config.sampler, "max_staleness", 0)
-        # The rollouts that are sampled ahead, by their seed key. Only rank 0 has their future.
-        self._ahead: dict[object, Future[list[list[Rollout]]] | None] = {}
+        self._ahead: dict[int, _StartedBatch] = {}  # by their index in the plan
 
     @cached_property
     def stored_groups(self) -> list[Group]:
@@ -60,20 +67,15 @@ class GroupCollector:
         return Plan([epochs, fresh])
 
     def collect(self, plan: Plan, index: int) -> tuple[list[Group], Metrics]:
-        """Return a batch's groups and their metrics. Tied groups may be replaced.
-
-        Under `sampler.max_staleness`, the next batch's sampling starts as soon as the sampler is
-        free: before this one's rewards, unless those may call for more samples.
-        """
+        """Return a batch's groups and their metrics. Tied groups may be replaced."""
         batch = plan[index]
-        resamples = self.settings.resample_rounds > 0
         used = set(batch.positions)
-        start_next = partial(self._start, plan, index + 1)
-        if batch.online:
-            after_sampling = None if resamples else start_next
-            groups = self.sample_groups(batch.examples, (index, 0), after_sampling)
-        else:
+        if not batch.online:
             groups = [self.stored_groups[i] for i in batch.positions]
+        elif self.config.sampler.max_staleness:
+            groups = self._sample_ahead(plan, index)
+        else:
+            groups = self.sample_groups(batch.examples, (index, 0))
         replaced = 0
         for attempt in range(1, self.settings.resample_rounds + 1):
             positions = self._replacements(groups, batch, used, (index, attempt))
@@ -83,13 +85,13 @@ class GroupCollector:
             for slot, group in zip(positions, new_groups, strict=True):
                 groups[slot] = group
             replaced += len(positions)
-        if resamples:
-            start_next()
         metrics = group_metrics(groups)
         metrics |= {"epoch": batch.epoch, "online": int(batch.online), "groups/replaced": replaced}
         if batch.online:
-            updates = staleness(groups, self.context.strategy.weights_version)
-            metrics["staleness"] = updates / self.settings.updates_per_rollout
+            version = self.context.strategy.weights_version
+            metrics |= staleness_metrics(groups, version, self.settings.updates_per_rollout)
+        if self.config.task == "language":
+            metrics |= engine_metrics(ranks.gather(self.context.sampler.take_throughput))
         return groups, metrics
 
     def success_rates(self) -> list[float]:
@@ -105,37 +107,60 @@ class GroupCollector:
                 advance(len(groups))
         return rates
 
-    def sample_groups(
-        self,
-        examples: Sequence[Example],
-        seed_key: object,
-        after_sampling: Callable[[], None] | None = None,
-    ) -> list[Group]:
+    def sample_groups(self, examples: Sequence[Example], seed_key: object) -> list[Group]:
         """Sample and reward a group for each example. All randomness follows from `seed_key`."""
         context, size = self.context, self.settings.full_group_size
         examples, seeds = self._prompts_and_seeds(examples, seed_key)
-        slots = range(len(examples))
 
         def sample(share: Sequence[int]) -> list[list[Rollout]]:
             prompts = [examples[slot] for slot in share]
             return context.runner.rollouts(prompts, size, [seeds[slot] for slot in share])
 
+        context.policy.keep_media(examples)
+        with self.timed("sample"), context.sampling():
+            rollouts = context.split_sampling(sample, range(len(examples)))
+        return self._rewarded(examples, rollouts, seeds)
+
+    def cancel_ahead(self) -> None:
+        """Give up the batches that were begun ahead. A resumed run begins them again."""
+        self._ahead.clear()
+        self.context.runner.cancel_ahead()
+
+    def _sample_ahead(self, plan: Plan, index: int) -> list[Group]:
+        """Begin the next `sampler.max_staleness` batches too, and return this one when it is done.
+
+        Each group is trained on in its own batch, however soon it ends. Taking an earlier finisher
+        in its place would leave more groups due at a later step than that step takes.
+        """
+        context = self.context
+        end = min(index + 1 + self.config.sampler.max_staleness, len(plan))
+        with self.timed("sample"), context.sampling():
+            for later in range(index, end):
+                if later not in self._ahead:
+                    self._ahead[later] = self._start(plan, later)
+            examples, seeds, groups = self._ahead.pop(index)
+            context.policy.keep_media(examples)
+            rollouts = context.split_sampling(
+                lambda _: context.runner.loop.wait(groups, ahead=True), range(len(examples))
+            )
+        return self._rewarded(examples, rollouts, seeds)
+
+    def _start(self, plan: Plan, index: int) -> _StartedBatch:
+        examples, seeds = self._prompts_and_seeds(plan[index].examples, (index, 0))
+        among, size = self.context.sampler.sampling_ranks, self.settings.full_group_size
+        share = ranks.share_of(examples, among), size, ranks.share_of(seeds, among)
+        return _StartedBatch(examples, seeds, self.context.runner.start_ahead(*share, index + 1))
+
+    def _rewarded(
+        self, examples: list[Example], rollouts: list[list[Rollout]], seeds: list[int]
+    ) -> list[Group]:
         def reward(share: Sequence[int]) -> list[list[RewardResult]]:
             prompts, groups = [examples[i] for i in share], [rollouts[i] for i in share]
             return self.task.compute_rewards(prompts, groups, [seeds[i] for i in share])
 
-        with self.timed("sample"):
-            if seed_key in self._ahead:
-                future = self._ahead.pop(seed_key)
-                rollouts = ranks.on_rank_zero(lambda: future.result() if future else [])
-            else:
-                with context.sampling():
-                    rollouts = context.split_sampling(sample, slots)
-            if after_sampling:
-                after_sampling()
         with self.timed("reward"):
-            split = context.split_sampling if context.runner.keeps_state else ranks.split
-            results = split(reward, slots)
+            split = self.context.split_sampling if self.context.runner.keeps_state else ranks.split
+            results = split(reward, range(len(examples)))
         if self.settings.overlong_share and self.config.task == "language":
             results = [list(map(self._penalised, *x)) for x in zip(rollouts, results, strict=True)]
         return [Group(*parts) for parts in zip(examples, rollouts, results, strict=True)]
@@ -151,16 +176,6 @@ class GroupCollector:
         )
         terms = {**result.terms, OVERLONG: penalty}
         return replace(result, reward=result.reward + penalty, terms=terms)
-
-    def _start(self, plan: Plan, index: int) -> None:
-        """Start sampling a batch in the background, if the plan has it and staleness is allowed."""
-        if not self.max_staleness or index == len(plan):
-            return
-        examples, seeds = self._prompts_and_seeds(plan[index].examples, (index, 0))
-        # The weights age by one more step before these rollouts are trained on.
-        with self.context.sampling((self.max_staleness - 1) * self.settings.updates_per_rollout):
-            start, size = self.context.runner.start_rollouts, self.settings.full_group_size
-            self._ahead = {(index, 0): start(examples, size, seeds) if ranks.rank() == 0 else None}
 
     def _prompts_and_seeds(
         self, examples: Sequence[Example], seed_key: object

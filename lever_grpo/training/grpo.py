@@ -86,7 +86,8 @@ class GRPOModule(StageModule):
 
         shares = {}
         sampler = self.config.sampler
-        if sampler.correction != "none" and not self.context.sampler.draws_from_policy:
+        is_off_policy = sampler.max_staleness or not self.context.sampler.draws_from_policy
+        if sampler.correction != "none" and is_off_policy:
             assert inputs.sampler_log_probs is not None
             log_probs = inputs.old_log_probs, inputs.sampler_log_probs, inputs.loss_mask
             found = algorithm.importance_weights(*log_probs, sampler.correction, sampler.max_weight)
@@ -151,6 +152,13 @@ class GRPOModule(StageModule):
         if saved is not None and not self.finished:
             self.schedule.decay_from = saved.get("decay_from")
             self.schedule.resume(self.steps_done, saved.get("lr"))
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        self.context.sampler.take_throughput()  # which is not the first step's
+
+    def on_train_end(self) -> None:
+        self.collector.cancel_ahead()
 
     def branching(self, parent: Mapping[str, Any]) -> dict[str, Any]:
         """Return another run's checkpoint as one that this run's settings can go on from."""

@@ -1,7 +1,7 @@
 """The metrics of a step's groups, advantages and loss."""
 
 from collections.abc import Sequence
-from statistics import pstdev
+from statistics import fmean, pstdev
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from lever_grpo.algorithm.importance import ImportanceWeights
 from lever_grpo.algorithm.loss import Loss, LossInputs
 from lever_grpo.core.estimates import mean_if_any
 from lever_grpo.core.rollouts import Group, Rollout
+from lever_grpo.engine.protocol import Throughput
 
 Metrics = dict[str, float | None]
 
@@ -70,10 +71,25 @@ def with_effective_sample_size(metrics: Metrics) -> Metrics:
     return metrics
 
 
-def staleness(groups: Sequence[Group], weights_version: int) -> int:
-    """Return the number of updates since the oldest of the groups' rollouts was sampled."""
-    versions = (rollout.weights_version for group in groups for rollout in group.rollouts)
-    return max((weights_version - x for x in versions if x is not None), default=0)
+def staleness_metrics(groups: Sequence[Group], weights_version: int, updates: int) -> Metrics:
+    """Return the actions' mean and highest age, in batches of this many updates."""
+    rollouts = (rollout for group in groups for rollout in group.rollouts)
+    versions = [version for rollout in rollouts for version in rollout.at_chosen(rollout.versions)]
+    mean, oldest = (fmean(versions), min(versions)) if versions else (weights_version,) * 2
+    return {
+        "staleness": (weights_version - mean) / updates,
+        "staleness/max": (weights_version - oldest) / updates,
+    }
+
+
+def engine_metrics(by_rank: Sequence[Throughput]) -> Metrics:
+    """Return the busiest rank's decoding steps, and the tokens of all ranks for each second."""
+    tokens = sum(each.tokens for each in by_rank)
+    seconds = max(each.seconds for each in by_rank)
+    return {
+        "engine/decode_steps": max(each.decode_steps for each in by_rank),
+        "engine/tokens_per_second": tokens / seconds if seconds else None,
+    }
 
 
 def _summarise(groups: Sequence[Group]) -> Metrics:

@@ -193,7 +193,6 @@ class StageModule(LightningModule):
     def _resend_weights(self) -> None:
         """Have the sampler take the weights again, since a callback may have just swapped them."""
         if self.trainer.user_callbacks:
-            self.context.runner.finish()
             self.context.sampler.weights_version = None
 
     def on_validation_end(self) -> None:

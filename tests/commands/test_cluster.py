@@ -60,6 +60,26 @@ def test_the_slurm_launcher_asks_for_a_task_and_a_gpu_for_each_rank():
     assert launcher.mem_per_gpu == "64G"
 
 
+@pytest.mark.parametrize(
+    ("server", "gpus", "cpus"),
+    [
+        ("sampler.gpus=[4,5]", 6, 6),
+        ("sampler.gpus=null", 4, 8),
+        ("sampler.base_url=http://a", 4, 4),
+    ],
+)
+def test_it_asks_for_what_a_server_that_the_run_starts_needs(server, gpus, cpus):
+    line = ["hydra/launcher=slurm", "trainer=fsdp", "trainer.devices=4", "sampler=vllm", server]
+    register()
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        launcher = compose("config", line, return_hydra_config=True).hydra.launcher
+    assert (launcher.tasks_per_node, launcher.gpus_per_node, launcher.cpus_per_task) == (
+        4,
+        gpus,
+        cpus,
+    )
+
+
 @pytest.fixture
 def gpus_of_job(monkeypatch, tmp_path):
     """A function that returns the GPUs that a new process of a sweep gets, on a machine of four."""

@@ -8,8 +8,9 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from lever_grpo.core.rollouts import Rollout
-from lever_grpo.engine.local import LocalSampler
-from lever_grpo.policies.language.decoding.token_sampler import TokenSampler
+from lever_grpo.engine.local.draw import Draw
+from lever_grpo.engine.local.sampler import LocalSampler
+from lever_grpo.episodes.runner import Runner
 from lever_grpo.policies.language.head import Head
 from lever_grpo.policies.language.media_encoder import MediaEncoder
 from lever_grpo.policies.language.packed_backend import PackedBackend
@@ -93,7 +94,8 @@ def test_an_image_left_out_of_one_pass_alone(stopped, image_task, wrap, blind):
 
     policies = set()
     wrap(TrainStrategy, "begin_stage", lambda begin, s, *a: policies.add(s) or begin(s, *a))
-    wrap(PackedBackend, "generate", during("sampler"))
+    wrap(Runner, "rollouts", during("sampler"))
+    wrap(LocalSampler, "_new_decoder", during("its first use"))
     wrap(Reference, "compute_logprobs", during("reference"))
     wrap(PackedBackend, "compute_logprobs", lambda m, *a: score(m, *a) if policies else m(*a))
     wrap(MediaEncoder, "_features", features)
@@ -102,31 +104,27 @@ def test_an_image_left_out_of_one_pass_alone(stopped, image_task, wrap, blind):
 
 
 def test_a_completion_cut_at_the_unpadded_prompts_length(stopped, chat_task, wrap):
-    def cut_wrongly(generate, self, examples, count, seeds):
-        width, rollouts = max(len(example.tokens) for example in examples), []
-        for row, sample in enumerate(generate(self, examples, count, seeds)):
-            prompt = examples[row // count].tokens
-            padded = (0,) * (width - len(prompt)) + prompt + sample.actions
-            rollouts.append(Rollout(padded[len(prompt) :], sample.truncated))
-        return rollouts
+    def cut_wrongly(rollouts, self, examples, *arguments):
+        def padded(prompt, rollout):
+            row = (0,) * (width - len(prompt)) + prompt + rollout.actions
+            return Rollout(row[len(prompt) :], rollout.truncated)
 
-    wrap(LocalSampler, "_generate", cut_wrongly)
+        width = max(len(example.tokens) for example in examples)
+        pairs = zip(examples, rollouts(self, examples, *arguments), strict=True)
+        return [[padded(example.tokens, x) for x in group] for example, group in pairs]
+
+    wrap(Runner, "rollouts", cut_wrongly)
     assert (
         "tokens of its prompt" in stopped("boundary_leak", *chat_task).findings()["boundary_leak"]
     )
 
 
 def test_padding_counted_as_completion(stopped, chat_task, wrap):
-    def padded(samples, self):
-        return [
-            Rollout(rollout.actions[:3] + (models.END_OF_TURN,) * 3) for rollout in samples(self)
-        ]
+    def padded(rollouts, *arguments):
+        ends = (models.END_OF_TURN,) * 3
+        return [[Rollout(x.actions[:3] + ends) for x in group] for group in rollouts(*arguments)]
 
-    wrap(
-        TokenSampler,
-        "rollouts",
-        lambda samples, c, *a: padded(samples, c) if c.limit == 8 else samples(c, *a),
-    )
+    wrap(Runner, "rollouts", padded)
     assert "2 end tokens" in stopped("boundary_leak", *chat_task).findings()["boundary_leak"]
 
 
@@ -187,13 +185,13 @@ def test_updates_that_are_lost_to_rounding(stopped, chat_task):
 
 
 def test_a_penalty_that_counts_the_prompt_leaves_answers_of_one_token(train, chat_task, wrap):
-    def steer(method, self, logits):
+    def steer(method, self, logits, choices):
         prompt_counts = torch.ones_like(logits).index_fill(1, self._end_ids, 0)  # a long prompt's
-        return method(self, logits - self.settings.presence_penalty * prompt_counts)
+        return method(self, logits - self.settings.presence_penalty * prompt_counts, choices)
 
     settings = (*chat_task, "sampling.presence_penalty=20", "grpo.max_steps=4")
     assert "short_completions" not in train(*settings).findings()
-    wrap(TokenSampler, "_process_logits", steer)
+    wrap(Draw, "_process_logits", steer)
     assert "have 1.0 tokens" in train(*settings).findings("warn")["short_completions"]
 
 

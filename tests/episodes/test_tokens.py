@@ -6,6 +6,7 @@ from transformers.utils import get_json_schema
 
 from benchmarks.trl_templates import make_renderer
 from lever_grpo.diagnostics.evidence import sampler_log_probs
+from lever_grpo.engine.local.model_runner import ModelRunner
 from lever_grpo.policies.language.packing import Packing
 from lever_grpo.rendering.tool_calls import ToolCallParser
 from lever_grpo.rendering.turns import TurnRenderer, calling
@@ -105,22 +106,24 @@ def test_they_agree_on_observations_with_images(request, model):
     agree(plain, plain.play(examples=1, count=2))
 
 
-def test_no_token_is_computed_twice_and_scoring_shares_the_prompt(qwen, monkeypatch):
-    player, packed, pack = Player(qwen, tools=[add]), [], Packing.__init__
+def test_no_full_page_is_computed_twice_and_scoring_shares_the_prompt(qwen, monkeypatch):
+    def counting(runner, prefills):
+        computed.append(sum(x.sequence.length - x.start for x in prefills))
+        return prefill(runner, prefills)
 
-    def counting(packing, *arguments):
-        pack(packing, *arguments)
-        packed.append(packing.tokens.shape[1])
-
-    monkeypatch.setattr(Packing, "__init__", counting)
+    player, computed, prefill = Player(qwen, tools=[add]), [], ModelRunner.prefill
+    player.play("done")
+    monkeypatch.setattr(ModelRunner, "prefill", counting)
     [group] = player.play(lambda row: call(a=row, b=row), call(a=1, b=1), "done", count=4)
     prompt = player.task.train[0].length
-    # A turn's prefill has its observation, and the end token that was sampled just before it.
-    observed = [sum(len(x.episode.observations[turn]) + 1 for x in group) for turn in (0, 1)]
-    assert packed[0] == prompt
-    assert all(count <= most for count, most in zip(packed[1:], observed, strict=True))
+    # A turn's prefill has its observation, and what came before it in the same page.
+    observed = [sum(len(x.episode.observations[turn]) + 16 for x in group) for turn in (0, 1)]
+    assert computed[0] == prompt
+    assert all(count <= most for count, most in zip(computed[1:], observed, strict=True))
     agree(player, [group])
-    assert packed[-1] <= prompt + sum(len(rollout.actions) for rollout in group)
+    expanded = player.policy.backend.expand(player.task.train[:1])
+    packing = Packing(expanded, [[rollout.actions for rollout in group]], "cpu")
+    assert len(packing.tokens) <= prompt + sum(len(rollout.actions) for rollout in group)
 
 
 def test_control_tokens_in_a_tools_output_stay_text(qwen):

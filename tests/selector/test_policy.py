@@ -9,6 +9,7 @@ import torch
 
 from lever_grpo.config.selector import Selector
 from lever_grpo.core.rollouts import Rollout
+from lever_grpo.episodes.runner import Runner
 from lever_grpo.selector.bank import bank_from_embeddings
 from lever_grpo.selector.policy import SelectorPolicy
 from lever_grpo.selector.pools import Pools
@@ -71,8 +72,8 @@ def test_a_pool_has_neither_its_query_nor_a_duplicate_and_ignores_its_batch(kind
 def test_untrained_it_is_similarity_search_over_the_whole_bank(bank):
     queries = queries_from_embeddings(torch.randn(20, 12), Pools(bank, "mixed", 12, seed=0))
     for shots in (1, 2, 8):
-        sampler = SelectorSampler(SelectorPolicy(bank, SETTINGS), 1.0, shots)
-        picked = [list(rollout.actions) for [rollout] in sampler.sample(queries, 1, None)]
+        runner = Runner(SelectorSampler(SelectorPolicy(bank, SETTINGS), 1.0, shots))
+        picked = [list(rollout.actions) for [rollout] in runner.rollouts(queries, 1, None)]
         assert picked == [
             (bank.vectors @ q.features[0]).topk(shots).indices.tolist() for q in queries
         ]
@@ -98,7 +99,9 @@ def test_samples_follow_the_scored_distribution(bank, queries, temperature):
         policy.compute_logprobs(queries[1:2], [options], temperature).log_probs.sum(-1).exp()
     )
     counts = Counter(
-        SelectorSampler(policy, temperature, 2).sample(queries[1:3], 8000, seeds=[0, 1])[0]
+        Runner(SelectorSampler(policy, temperature, 2)).rollouts(queries[1:3], 8000, seeds=[0, 1])[
+            0
+        ]
     )
     assert probabilities.sum().item() == pytest.approx(1)
     assert set(counts) <= set(options)
@@ -109,9 +112,9 @@ def test_samples_follow_the_scored_distribution(bank, queries, temperature):
 
 def test_an_example_is_sampled_and_scored_the_same_in_any_batch(bank, queries):
     policy = perturbed(SelectorPolicy(bank, SETTINGS))
-    sampler = SelectorSampler(policy, 1.0, 2)
-    rollouts = sampler.sample(queries, 4, seeds=range(6))
-    assert rollouts == [sampler.sample([q], 4, [seed])[0] for seed, q in enumerate(queries)]
+    runner = Runner(SelectorSampler(policy, 1.0, 2))
+    rollouts = runner.rollouts(queries, 4, seeds=range(6))
+    assert rollouts == [runner.rollouts([q], 4, [seed])[0] for seed, q in enumerate(queries)]
 
     rollouts[0], rollouts[5] = rollouts[0][:1], [Rollout(tuple(queries[5].pool[:5].tolist()))]
     together = policy.compute_logprobs(queries, rollouts, 1.0)

@@ -77,7 +77,10 @@ def test_the_reader_gives_the_models_own_answers_and_encodes_each_image_once(tas
         == "<image>Question: get\nShort answer: order\n" * 2 + "<image>Question: get\nShort answer:"
     )
     cached, tower_calls = sources.reader(rows), []
-    model, processor = cached.reader._backend.model, cached.reader.renderer.processor.hf_processor
+    model, processor = (
+        cached.reader._sampler.backend.model,
+        cached.reader.renderer.processor.hf_processor,
+    )
     model.model.visual.register_forward_hook(lambda *_: tower_calls.append(1))
     readings = cached.read(requests)
     assert (len(tower_calls), len({reading.probability for reading in readings})) == (3, 3)

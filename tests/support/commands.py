@@ -106,8 +106,9 @@ class Run:
 
     def untimed_steps(self):
         """Return each step's metrics without the timings, so that runs can be compared."""
+        timings = "time/", "engine/tokens_per_second"
         return [
-            {key: value for key, value in step.items() if not key.startswith("time/")}
+            {key: value for key, value in step.items() if not key.startswith(timings)}
             for step in self.steps()
         ]
 

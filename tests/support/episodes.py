@@ -1,11 +1,15 @@
 """Tiny models that follow a script, and small environments for them to play in."""
 
 import re
+from concurrent.futures import Future
+from dataclasses import replace
 from importlib.metadata import distribution
+from itertools import product
 
 import torch
 
 from lever_grpo.config.objects import providing
+from lever_grpo.core.seeds import derive_seed
 from lever_grpo.recipes import language
 from lever_grpo.strategies.base import TrainStrategy
 from tests.support.commands import composed
@@ -77,19 +81,35 @@ class Player:
 
     def play(self, *replies, examples=1, count=1):
         """Return groups of episodes with these replies, each a text or a function of its row."""
-        backend, turns = self.policy.backend, iter(replies)
+        sampler, examples = self.runner.sampler, self.task.train[:examples]
+        rows = {
+            derive_seed(seed, index, turn): (turn, seed * count + index)
+            for seed, index, turn in product(
+                range(len(examples)), range(count), range(len(replies))
+            )
+        }
 
-        def generate(prompts, count, sampler):
-            reply = next(turns)
-            texts = [reply(row) if callable(reply) else reply for row in range(len(prompts))]
-            _force(sampler, [*map(self.spelled, texts)])
-            return type(backend).generate(backend, prompts, count, sampler)
+        def scripted(request):
+            turn, row = rows[request.seed]
+            tokens = self.spelled(replies[turn](row) if callable(replies[turn]) else replies[turn])
+            room = request.prompt.room(self.config.sampling.max_new_tokens)
+            scoring = type(sampler).submit(
+                sampler, replace(request, count=0, to_score=[tokens[:room]])
+            )
+            reply = Future()
+            ended = {"truncated": len(tokens) > room}
+            scoring.add_done_callback(
+                lambda _: (
+                    reply.cancelled() or reply.set_result([replace(scoring.result()[0], **ended)])
+                )
+            )
+            return reply
 
-        backend.generate = generate if replies else backend.generate
+        sampler.submit = scripted if replies else sampler.submit
         try:
-            return self.runner.rollouts(self.task.train[:examples], count, range(examples))
+            return self.runner.rollouts(examples, count, range(len(examples)))
         finally:
-            del backend.generate
+            del sampler.submit
 
     def episode(self, *replies):
         """Return one episode with these replies."""
@@ -99,17 +119,7 @@ class Player:
         """Tokenise a reply letter by letter, as tokenising its text again would not."""
         pieces = re.findall(r"</?[\w|]+>|.", text, re.S)
         tokens = [token for piece in pieces for token in self.renderer.encode_escaped(piece)]
-        return [*tokens, self.renderer.end_ids[0]]
-
-
-def _force(sampler, scripts):
-    """Make a token sampler pick these tokens for its rows. Their log-probs stay the model's."""
-
-    def process(logits):
-        tokens = [scripts[row][min(sampler.step, len(scripts[row]) - 1)] for row in sampler.rows]
-        return torch.full_like(logits, -torch.inf).scatter(1, torch.tensor(tokens)[:, None], 0.0)
-
-    sampler._process_logits = process
+        return (*tokens, self.renderer.end_ids[0])
 
 
 class Echo:

@@ -23,9 +23,13 @@ class Actor:
         self.model, self.renderer, self.backend = policy.model, policy.renderer, policy.backend
         self.strategy = TrainStrategy(policy, config)
         self.reference = None
-        runner = make_runner(config, policy)
-        self.sample, self.greedy = runner.rollouts, runner.greedy
-        self.temperature = runner.sampler.temperature
+        self.runner = make_runner(config, policy)
+        self.greedy = self.runner.greedy
+        self.temperature = self.runner.sampler.temperature
+
+    def sample(self, prompts, count, seeds):
+        self.policy.keep_media(prompts)
+        return self.runner.rollouts(prompts, count, seeds)
 
     def freeze_reference(self):
         self.reference = Reference(self.strategy)
@@ -47,6 +51,39 @@ def prompts_of(actor, texts=TEXTS):
     """Render each text as a user's message."""
     chats = [[{"role": "user", "content": text}] for text in texts]
     return [Prompt(id=i, tokens=actor.renderer.encode_prompt(chat)) for i, chat in enumerate(chats)]
+
+
+def random_tokens(count, seed):
+    generator = torch.Generator().manual_seed(seed)
+    return tuple(torch.randint(10, 250, (count,), generator=generator).tolist())
+
+
+def uneven_prompts(*lengths):
+    return [Prompt(id=i, tokens=random_tokens(length, i)) for i, length in enumerate(lengths)]
+
+
+def log_probs_alone(model, prompts, groups):
+    """Run each rollout as one unpadded row through the model's own forward."""
+    rows = []
+    for prompt, group in zip(prompts, groups, strict=True):
+        for rollout in group:
+            ids = torch.tensor(prompt.tokens + rollout.actions, device=model.device)
+            log_probs = model(ids[None]).logits[0, :-1].float().log_softmax(-1)
+            rows.append(log_probs[range(len(ids) - 1), ids[1:]][prompt.length - 1 :])
+    return torch.cat(rows)
+
+
+def sampled_log_probs(groups):
+    return torch.tensor(
+        [x for group in groups for rollout in group for x in rollout.policy_log_probs]
+    )
+
+
+@torch.no_grad()
+def gap_to_model(actor, prompts, groups):
+    """Return the largest gap between a sampled token's log-prob and the model's own."""
+    truth = log_probs_alone(actor.model, prompts, groups).cpu()
+    return (sampled_log_probs(groups) - truth).abs().max()
 
 
 def gradient(actor, output):

@@ -12,6 +12,7 @@ import torch
 from lever_grpo.commands.components import build_components
 from lever_grpo.commands.memory_count import count_memory
 from lever_grpo.core.rollouts import Group, Rollout
+from lever_grpo.engine.local.model_runner import ModelRunner
 from lever_grpo.policies.language.packed_backend import PackedBackend
 from lever_grpo.policies.language.policy import Prompt
 from lever_grpo.policies.micro_batches import micro_batches
@@ -123,11 +124,11 @@ def test_checkpointing_turns_itself_on_when_needed_and_explicit_settings_win(dee
     assert passes(50, "execution.gradient_checkpointing=true") == {(8, True)}
 
 
-def test_a_group_that_is_too_large_is_sampled_in_parts_with_the_same_result(deep_model):
+def test_a_pool_too_small_for_a_groups_limit_gives_the_same_result(deep_model):
     settings = ("sampling.max_new_tokens=20000", "sampling.stop=[a,e,i,o,u,t,n]")
     roomy, tight = (Actor(deep_model, *settings, f"execution.memory_gb={gb}") for gb in (20, 1.8))
-    assert [len(part) for _, part in roomy.policy.memory.sampling_batches([5], 8)] == [8]
-    assert len(tight.policy.memory.sampling_batches([5], 8)) > 1
+    pages = [actor.policy.memory.sampling_limits().pages for actor in (tight, roomy)]
+    assert pages[0] < 8 * 20000 / 16 < pages[1]
     prompts = [Prompt(id=i, tokens=(20 + i,) * 5) for i in range(2)]
     assert tight.sample(prompts, 8, [0, 1]) == roomy.sample(prompts, 8, [0, 1])
 
@@ -164,10 +165,10 @@ def small_device(monkeypatch):
             steps.append(strategy.lr)
             return take_step(strategy)
 
-        def generate(backend, prompts, count, *arguments):
-            if steps and len(prompts) * count > sampled:
+        def decode(runner, sequences, *arguments):
+            if steps and len(sequences) > sampled:
                 raise torch.OutOfMemoryError("planted")
-            return sample(backend, prompts, count, *arguments)
+            return sample(runner, sequences, *arguments)
 
         def compute_logprobs(backend, prompts, completions, *arguments):
             output = compute(backend, prompts, completions, *arguments)
@@ -178,10 +179,10 @@ def small_device(monkeypatch):
 
         steps = []
         monkeypatch.setattr(TrainStrategy, "step", step)
-        monkeypatch.setattr(PackedBackend, "generate", generate)
+        monkeypatch.setattr(ModelRunner, "decode", decode)
         monkeypatch.setattr(PackedBackend, "compute_logprobs", compute_logprobs)
 
-    take_step, sample = TrainStrategy.step, PackedBackend.generate
+    take_step, sample = TrainStrategy.step, ModelRunner.decode
     compute = PackedBackend.compute_logprobs
     return limit
 

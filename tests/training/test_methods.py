@@ -8,9 +8,8 @@ import transformers
 
 from lever_grpo import UserError
 from lever_grpo.config.parse import refuse_unused
+from lever_grpo.engine.local.draw import Choices, Draw
 from lever_grpo.episodes.rewards.reward_model import RewardModel
-from lever_grpo.models.tuning import CPU
-from lever_grpo.policies.language.decoding.token_sampler import TokenSampler
 from tests.support.commands import composed, read_lines
 from tests.support.language import Actor
 
@@ -74,10 +73,12 @@ def test_only_the_likeliest_tokens_are_sampled_and_in_proportion(chat_model, set
     decoding = composed("experiment=custom", *overrides).sampling
     probabilities, rows = torch.tensor([0.4, 0.3, 0.15, 0.1, 0.05]), 1000
     uniforms = ((torch.arange(rows) + 0.5) / rows)[:, None]
-    sampler = TokenSampler(decoding, Actor(chat_model).renderer, rows, uniforms, CPU, "cpu")
-    sampler.add_tokens(probabilities.log().expand(rows, -1))
+    ones = torch.ones(rows, 1, dtype=torch.long)
+    choices = Choices(ones.float(), uniforms, -ones, ones, ones[:, :0])
+    draw = Draw(decoding, Actor(chat_model).renderer, "cpu", looks_at_values=True)
+    tokens = draw(probabilities.log().expand(rows, -1), choices).tokens[:, 0]
     expected = probabilities[:kept] / probabilities[:kept].sum()
-    torch.testing.assert_close(sampler.newest.bincount() / rows, expected, atol=2e-3, rtol=0)
+    torch.testing.assert_close(tokens.bincount() / rows, expected, atol=2e-3, rtol=0)
 
 
 @pytest.fixture(scope="module")

@@ -19,7 +19,7 @@ OBSERVATION = (80, 81, 82)
 class TwoTurns(Runner):
     """Writes every rollout itself: two chosen tokens, an observation, and one more token."""
 
-    def rollouts(self, examples, count, seeds):
+    def rollouts(self, examples, count, *_):
         group = [
             Rollout((70 + i, END_OF_TURN, *OBSERVATION, 90 - i), loss_mask=GAPPED)
             for i in range(count)
@@ -29,7 +29,7 @@ class TwoTurns(Runner):
 
 def test_masked_tokens_get_no_loss_kl_or_entropy_term(train, chat_task, monkeypatch):
     def make_runner(config, policy, task):
-        return TwoTurns(language.LocalSampler(policy, config.sampling))
+        return TwoTurns(language.LocalSampler(policy.backend, config.sampling, policy.memory))
 
     def keeping_gradients(policy, *arguments):
         output = compute_logprobs(policy, *arguments)
@@ -68,14 +68,17 @@ def test_masked_tokens_get_no_loss_kl_or_entropy_term(train, chat_task, monkeypa
 class SeparateModel(Sampler):
     """Samples from a second copy of the model, which learns only from the weights it is sent."""
 
-    temperature = 1.0
-
     def __init__(self, model):
+        super().__init__(temperature=1.0)
         self.copy = Actor(model, "execution.attention=sdpa")
         self.versions = []
 
-    def sample(self, prompts, count, seeds):
-        return self.copy.sample(prompts, count, seeds)
+    def submit(self, request):
+        return self.copy.runner.sampler.submit(request)
+
+    def step(self, ahead=False):
+        self.copy.runner.sampler.weights_version = self.weights_version
+        return self.copy.runner.sampler.step(ahead)
 
     def update_weights(self, weights, version):
         super().update_weights(weights, version)
@@ -109,7 +112,7 @@ def test_the_doctor_stops_a_sampler_that_ignores_new_weights(
 def test_a_rollout_names_the_weights_that_made_it(train, chat_task, monkeypatch):
     def noting(runner, examples, count, seeds):
         groups = rollouts(runner, examples, count, seeds)
-        versions.extend({rollout.weights_version for rollout in groups[0]} if seeds else ())
+        versions.extend({x for rollout in groups[0] for x in rollout.versions} if seeds else ())
         return groups
 
     versions, rollouts = [], Runner.rollouts

@@ -3,5 +3,5 @@ defaults:
   - submitit_local
 
 tasks_per_node: ${trainer.devices}
-gpus_per_node: ${trainer.devices} # the jobs take the visible GPUs in turn
+gpus_per_node: ${lever_grpo.gpus_per_node:} # the jobs take the visible GPUs in turn
 timeout_min: 100000

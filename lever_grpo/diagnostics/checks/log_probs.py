@@ -41,10 +41,8 @@ def logprob_mismatch(probe: Probe) -> Findings:
 
 def logprob_drift(context: RunContext, step: Step) -> Findings:
     """Report that the sampler's and the trainer's log-probs in a step differ beyond rounding."""
-    may_be_stale = getattr(context.config.sampler, "max_staleness", 0)
-    if (
-        may_be_stale and step.metrics.get("staleness")
-    ) or not context.sampler.reports_policy_log_probs:
+    is_stale = context.config.sampler.max_staleness and step.metrics.get("staleness")
+    if is_stale or not context.sampler.reports_policy_log_probs:
         return
     if logprob_tolerance(context) < (gap := step.metrics.get("logprob_gap") or 0) < torch.inf:
         yield _mismatch_finding(context, gap, is_random=False)

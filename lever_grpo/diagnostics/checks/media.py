@@ -7,7 +7,6 @@ from torch import Tensor
 from lever_grpo.diagnostics.checks.server import server_log_probs
 from lever_grpo.diagnostics.evidence import Probe, sampler_log_probs
 from lever_grpo.diagnostics.finding import REPORT_IT, Finding, Findings
-from lever_grpo.engine.protocol import RemoteSampler
 
 _NO_CHANGE = 1e-7
 _CERTAIN = -1e-3  # above this, a log-prob has too few digits left to show a change
@@ -19,7 +18,7 @@ def media_ignored(probe: Probe) -> Findings:
     if not any(inverted):
         return
     examples = [copy or example for copy, example in zip(inverted, probe.examples, strict=True)]
-    if isinstance(probe.sampler, RemoteSampler):  # whose samples need not repeat with their seed
+    if probe.sampler.has_own_weights:  # so its samples need not repeat with their seed
         by_sampler = [server_log_probs(probe, shown) for shown in (probe.examples, examples)]
     else:
         samples = probe.rollouts, Probe.sample(probe, examples, reference=None).rollouts

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lever_grpo.diagnostics.evidence import Probe, logprob_tolerance
 from lever_grpo.diagnostics.finding import Finding, Findings
-from lever_grpo.engine.protocol import SCORED_ACTIONS, RemoteSampler
+from lever_grpo.engine.protocol import SCORED_ACTIONS
 from lever_grpo.runs.context import RunContext
 from lever_grpo.runtime import ranks
 
@@ -18,9 +18,9 @@ _OWN_SERVER = "Start the server from model.name, or leave sampler.base_url out."
 
 def other_base(context: RunContext, examples: Sequence[Any]) -> Findings:
     """Report a server whose weights on disk, tokenizer or prompt tokens are not the trainer's."""
-    if not isinstance(sampler := context.sampler, RemoteSampler):
-        return
-    if difference := ranks.on_rank_zero(lambda: sampler.difference(examples)):
+    with context.sampler.awake():
+        difference = ranks.on_rank_zero(lambda: context.sampler.difference(examples))
+    if difference:
         cause = "The rollouts would come from another model than the one that is trained."
         evidence = f"The sampler's server differs from the trainer. {difference}"
         yield Finding("server_mismatch", "stop", evidence, cause, _OWN_SERVER)
@@ -28,9 +28,8 @@ def other_base(context: RunContext, examples: Sequence[Any]) -> Findings:
 
 def server_log_probs(probe: Probe, examples: Sequence[Any]) -> list[Tensor]:
     """Return the server's log-probs of each example's probe rollout, [actions] for each."""
-    sampler = probe.sampler
-    assert isinstance(sampler, RemoteSampler)
-    scores = ranks.on_rank_zero(lambda: sampler.score(examples, _scored_rollouts(probe)))
+    with probe.sampler.awake():
+        scores = ranks.on_rank_zero(lambda: probe.sampler.score(examples, _scored_rollouts(probe)))
     return list(map(torch.tensor, scores))
 
 

@@ -1,11 +1,10 @@
 """HTTP requests to a vLLM server, many at a time, that notice when it has died or hangs."""
 
-import os
+import asyncio
+import ipaddress
 import time
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
 from typing import Any
 
 import httpx
@@ -34,9 +33,14 @@ class Refused(UserError):
 class Client:
     """Sends requests from an event loop in another thread, so that they can be cancelled."""
 
-    def __init__(self, url: str, timeout: float, portal: BlockingPortal) -> None:
-        self.url, self.timeout, self._portal = url, timeout, portal
-        key = os.environ.get("VLLM_API_KEY")
+    def __init__(self, url: str, key: str | None, timeout: float, portal: BlockingPortal) -> None:
+        self.url = url
+        self.key = key
+        self.timeout = timeout
+        self.portal = portal
+        self._progressed_at = 0.0
+        self._counters: list[str] = []
+        self._poll: tuple[float, asyncio.Future[None]] | None = None  # the latest, with its time
         self._http = httpx.AsyncClient(
             base_url=url,
             headers={"Authorization": f"Bearer {key}"} if key else {},
@@ -46,11 +50,11 @@ class Client:
 
     def get(self, route: str, timeout: float | None = None) -> httpx.Response:
         """Return the reply to a GET request."""
-        return self._portal.call(self._send, "GET", route, None, timeout or self.timeout)
+        return self.portal.call(self._send, "GET", route, None, timeout or self.timeout)
 
     def post(self, route: str, body: Json | None = None) -> httpx.Response:
         """Return the reply to a POST request."""
-        return self._portal.call(self._send, "POST", route, body, self.timeout)
+        return self.portal.call(self._send, "POST", route, body, self.timeout)
 
     def is_healthy(self) -> bool:
         """Say whether the server and its engine are up."""
@@ -60,38 +64,40 @@ class Client:
             return False
         return True
 
-    def post_all(
-        self, route: str, indices: Iterable[int], body_of: Callable[[int], Json], at_once: int
-    ) -> Iterator[tuple[int, Json]]:
-        """Post each index's body, and yield the indices with their replies as those arrive.
+    async def post_patiently(self, route: str, body: Json) -> Json:
+        """Return the reply to a POST request that may take any time.
 
-        A long answer may take any time, so the server counts as hung only when it has written no
-        token for `timeout` seconds.
+        The server counts as hung only when it has written no token for `timeout` seconds.
         """
-        waiting, sent = iter(indices), dict[Future[httpx.Response], int]()
-        progressed_at, tokens = time.monotonic(), None
+        sent_at = time.monotonic()
+        interval = min(self.timeout / 4, _POLL_SECONDS)
+        sending = asyncio.ensure_future(self._send("POST", route, body, None))
         try:
             while True:
-                for index in islice(waiting, at_once - len(sent)):
-                    request = "POST", route, body_of(index), None
-                    sent[self._portal.start_task_soon(self._send, *request)] = index
-                if not sent:
-                    return
-                done, _ = wait(sent, min(self.timeout / 4, _POLL_SECONDS), FIRST_COMPLETED)
-                for future in done:
-                    yield sent.pop(future), future.result().json()
-                if done or tokens != (tokens := self._tokens_processed()):
-                    progressed_at = time.monotonic()
-                elif time.monotonic() - progressed_at > self.timeout:
+                await asyncio.wait([sending], timeout=interval)
+                if sending.done():
+                    self._progressed_at = time.monotonic()
+                    return dict(sending.result().json())
+                await self._look_for_progress(interval)
+                if time.monotonic() - max(sent_at, self._progressed_at) > self.timeout:
                     raise ServerLost(f"it has written nothing for {self.timeout:g} s")
         finally:
-            for future in sent:
-                future.cancel()
+            sending.cancel()
 
-    def _tokens_processed(self) -> list[str]:
-        """Return the server's counters of tokens, as the lines of its metrics that hold them."""
-        lines = self.get("/metrics").text.splitlines()
-        return [line for line in lines if line.startswith(_TOKEN_COUNTERS)]
+    async def _look_for_progress(self, interval: float) -> None:
+        """Read the server's counters of tokens, once in an interval for all who wait."""
+
+        async def poll() -> None:
+            metrics = await self._send("GET", "/metrics", None, self.timeout)
+            counters = [x for x in metrics.text.splitlines() if x.startswith(_TOKEN_COUNTERS)]
+            if counters != self._counters:
+                self._counters = counters
+                self._progressed_at = time.monotonic()
+
+        now = time.monotonic()
+        if self._poll is None or (self._poll[1].done() and now - self._poll[0] >= interval):
+            self._poll = now, asyncio.ensure_future(poll())
+        await asyncio.shield(self._poll[1])
 
     async def _send(
         self, method: str, route: str, body: Json | None, timeout: float | None
@@ -107,11 +113,21 @@ class Client:
         return response
 
 
+def is_loopback(url: str) -> bool:
+    """Say whether an address means the machine on which it is used."""
+    host = httpx.URL(url).host
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return address.is_loopback or address.is_unspecified
+
+
 @contextmanager
-def connect(url: str, timeout: float) -> Iterator[Client]:
+def connect(url: str, key: str | None, timeout: float) -> Iterator[Client]:
     """Yield a client of the server at `url`, and cancel whatever it still waits for at the end."""
     with start_blocking_portal() as portal:
         try:
-            yield Client(url, timeout, portal)
+            yield Client(url, key, timeout, portal)
         finally:
             portal.call(portal.stop, True)

@@ -1,8 +1,8 @@
 """A vLLM server as a child process on loopback, which never outlives the run."""
 
 import contextlib
-import math
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -24,8 +24,14 @@ class ServerProcess:
     """Starts, kills and starts again one server, always at the same address."""
 
     def __init__(
-        self, settings: VllmSampling, needs: Requirements, placement: list[str], log: Path
+        self,
+        settings: VllmSampling,
+        needs: Requirements,
+        placement: list[str],
+        log: Path,
+        key: str | None,
     ) -> None:
+        """Choose the address and the command. With a `key`, every route asks for it."""
         with socket.create_server(("127.0.0.1", 0)) as unused:
             port = unused.getsockname()[1]
         self.url, self.log = f"http://127.0.0.1:{port}", log
@@ -36,6 +42,12 @@ class ServerProcess:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(_TRAINER_VARIABLES)}
         self._environment = inherited | ENVIRONMENT | _PRIVATE
         self._environment["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(_LOOPBACK_INTERFACE)
+        # It runs programs that were installed with it, such as ninja.
+        self._prepend("PATH", Path(shutil.which(self.python) or self.python).absolute().parent)
+        if key:
+            self._command += ["--middleware", "lever_grpo_key.RequireKey"]
+            self._environment["VLLM_API_KEY"] = key
+            self._prepend("PYTHONPATH", Path(__file__).with_name("middleware"))
         if settings.gpus:
             self._environment["CUDA_VISIBLE_DEVICES"] = _device_names(settings.gpus)
         self._guard: subprocess.Popen[bytes] | None = None
@@ -76,19 +88,9 @@ class ServerProcess:
         errors = dict.fromkeys(line.strip()[:500] for line in lines if "Error: " in line)
         return "\n".join([*errors][:3]) or self.last_lines(5)
 
-
-def placement_arguments(gpus: int, attention_heads: int, memory_share: float | None) -> list[str]:
-    """Return vLLM's arguments for this many GPUs, of whose memory it may take a share, or all."""
-    tensor_parallel = math.gcd(gpus, attention_heads)  # it divides a layer by whole heads
-    options = {
-        f"--tensor-parallel-size {tensor_parallel}": gpus > 1,
-        # Each API process would keep its own list of adapters.
-        f"--data-parallel-size {gpus // tensor_parallel} --api-server-count 1": (
-            gpus > tensor_parallel
-        ),
-        f"--gpu-memory-utilization {memory_share or 0:.2f}": memory_share,
-    }
-    return " ".join(filter(options.get, options)).split()
+    def _prepend(self, variable: str, folder: Path) -> None:
+        folders = filter(None, [str(folder), self._environment.get(variable)])
+        self._environment[variable] = os.pathsep.join(folders)
 
 
 def _device_names(gpus: list[int]) -> str:

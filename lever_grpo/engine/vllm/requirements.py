@@ -25,6 +25,7 @@ class Requirements:
     adapts_vision: bool = False  # whether the adapter reaches a tower or a connector
     sleeps: bool = False
     trust_remote_code: bool = False
+    model_type: str = ""
 
     def arguments(self) -> list[str]:
         """Return the arguments of `vllm serve` that meet the requirements, without the model."""
@@ -49,8 +50,14 @@ class Requirements:
 
     def unmet_by(self, version: str, routes: set[str], config: dict[str, Any] | None) -> str | None:
         """Say what a server lacks, from its version, its routes and any config that it gave."""
-        if Version(version).release < Version(OLDEST_VLLM).release:
+        release = Version(version).release
+        if release < Version(OLDEST_VLLM).release:
             return f"is vLLM {version}, and {OLDEST_VLLM} or later is needed"
+        ignores_adapter = self.model_type.startswith("qwen3_5") and release < (0, 33)
+        if self.lora_rank and ignores_adapter:
+            return (
+                f"is vLLM {version}, which ignores Qwen3.5's adapters, so 0.33 or later is needed"
+            )
         needed = ["/inference/v1/generate", "/server_info"]
         needed += ["/v1/load_lora_adapter"] if self.lora_rank else ["/collective_rpc"]
         if (missing := [route for route in needed if route not in routes]) or config is None:

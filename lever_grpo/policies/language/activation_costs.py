@@ -1,9 +1,9 @@
-"""Estimates of the bytes that a sampling batch or a training pass adds to a model's weights."""
+"""Estimates of the bytes that sampling or a training pass adds to a model's weights."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lever_grpo.policies.language.backends import Backend
+from lever_grpo.policies.language.backend import Backend
 from lever_grpo.policies.language.footprint import Footprint
 
 # Multiples of the size of a chunk's logits, and of a row's logits or attention scores, in float32.
@@ -11,6 +11,7 @@ _HEAD_TEMPORARIES, _SAMPLING_TEMPORARIES = 5, 8
 # Multiples of what one layer saves: at the peak of the backward pass, with and without computing
 # the layer again, and in a pass without gradient.
 _RECOMPUTED_LAYER, _KEPT_LAYER, _PREFILL_LAYER = 2.0, 1.0, 1.0
+_LAYERS_IN_ATTENTION = 4  # of the cache: what attention without the kernel gathers or indexes
 _PADDING = 1.1  # of the plain path's rows
 
 
@@ -61,16 +62,34 @@ class ActivationCosts:
         layers = 2 + (1 if recompute else model.layers)
         return length * per_token + prompt * 2 * heads * model.head_bytes * layers
 
-    def sampling_batch(self, lengths: Sequence[int], rows: int) -> float:
-        """Return the most that a batch holds, with this many rows for each of these prompts."""
-        model, limit, longest = self.model, self.max_new_tokens, max(lengths)
-        shared = self.backend.shares_prompts
-        # A prompt is padded to the longest of its bucket, or on the plain path of its batch.
-        padded = sum(min(longest, 2 * n + 256) if shared else longest * rows for n in lengths)
-        prefilled = sum(lengths) if shared else padded
-        prompts: float = model.cache(padded, windowed=False)
-        prompts += prefilled * _PREFILL_LAYER * model.saved_per_token / model.layers
-        values = model.vocabulary + model.query_heads * (longest + limit) + limit
-        copied_heads = 2 * model.key_heads if shared else model.query_heads  # of one layer
-        row = model.cache(limit) + 2 * copied_heads * model.head_bytes * (longest + limit)
-        return prompts + len(lengths) * rows * (row + _SAMPLING_TEMPORARIES * 4 * values)
+    @property
+    def decoding_row(self) -> float:
+        """What a row holds during a decoding step, beside its pages."""
+        return _SAMPLING_TEMPORARIES * 4 * (self.model.vocabulary + self.max_new_tokens)
+
+    @property
+    def prefill_token(self) -> float:
+        """What a token holds in a pass over prompts, beside its place in a page."""
+        return _PREFILL_LAYER * self.model.saved_per_token / self.model.layers
+
+    @property
+    def paged_token(self) -> float:
+        """A token's keys and values, with its share of the layers that are held twice at times."""
+        held_twice = 1 if self.backend.head.tuning.is_gpu else _LAYERS_IN_ATTENTION
+        return self.model.cache(1) * (1 + held_twice / self.model.layers)
+
+    def wave_row(self, prompt: int) -> float:
+        """Return the most that a row holds in the model's own `generate`, after such a prompt."""
+        model, limit = self.model, self.max_new_tokens
+        cache = model.cache(prompt) + model.cache(limit, windowed=True)
+        of_one_layer = model.query_heads * (2 * model.head_bytes + 4 * _SAMPLING_TEMPORARIES)
+        in_attention = of_one_layer * (prompt + limit)
+        return cache + in_attention + prompt * self.prefill_token + self.decoding_row
+
+    def sampled_group(self, prompt: int, rows: int) -> float:
+        """Return the most that sampling this many rollouts of a prompt holds at once."""
+        if not self.backend.shares_prompts:
+            return rows * self.wave_row(prompt)
+        pages = (prompt + rows * self.max_new_tokens) * self.paged_token
+        prefilled = min(prompt, self.backend.head.tuning.min_pass_tokens)
+        return pages + prefilled * self.prefill_token + rows * self.decoding_row

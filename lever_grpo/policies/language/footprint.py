@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lever_grpo.models.layers import decoder_blocks
 from lever_grpo.policies.language.attention import attention_windows
-from lever_grpo.policies.language.backends import Backend
+from lever_grpo.policies.language.backend import Backend
 from lever_grpo.rendering.tokens import Rendered
 
 # Recurrent layers, which only the plain path runs, pad their input to chunks of 64 tokens.
@@ -46,8 +46,8 @@ class Footprint(WeightSizes):
         """The number of decoder layers."""
         return len(self.windows)
 
-    def cache(self, tokens: int, windowed: bool = True) -> int:
-        """Return the bytes of this many tokens' keys and values, in all layers."""
+    def cache(self, tokens: int, windowed: bool = False) -> int:
+        """Return the bytes of this many tokens' keys and values, in all layers or their windows."""
         held = (min(tokens, window) if window and windowed else tokens for window in self.windows)
         return 2 * self.key_heads * self.head_bytes * sum(held)
 

@@ -4,8 +4,8 @@ It serves the models that the fast path can't, and the fast path is checked agai
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -16,29 +16,18 @@ from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from lever_grpo.models.pretrained import generate_greedily, pad_left
 from lever_grpo.policies.language.attention import length_buckets
-from lever_grpo.policies.language.decoding.token_sampler import TokenSampler
-from lever_grpo.policies.language.head import Head, TokenLogprobs
+from lever_grpo.policies.language.backend import Backend
+from lever_grpo.policies.language.head import TokenLogprobs
 from lever_grpo.rendering.context import model_inputs
-from lever_grpo.rendering.renderer import Renderer
 from lever_grpo.rendering.tokens import Completions, Rendered, Tokens
 
 
-class HFBackend:
+class HFBackend(Backend):
     """Runs a model through transformers' own forward and `generate`."""
 
     batches_media = False  # a prompt with media goes alone, as the processor gives it
     shares_prompts = False
     chunks_head = False  # true once `Head` is known to give the model's own logits
-
-    def __init__(self, head: Head, renderer: Renderer) -> None:
-        self.model, self.head, self.processor = head.model, head, renderer.processor
-
-    def pin_media(self, prompts: Sequence[Rendered]) -> None:
-        """Do nothing, since this backend keeps nothing between passes."""
-
-    def caching_prefixes(self) -> AbstractContextManager[None]:
-        """Do nothing, so that each turn of an episode computes the earlier ones again."""
-        return nullcontext()
 
     def compute_logprobs(
         self,
@@ -47,7 +36,6 @@ class HFBackend:
         temperature: float,
         one_pass: bool = False,
     ) -> TokenLogprobs:
-        """Return the log-prob and entropy at every token of each prompt's completions."""
         pairs = zip(prompts, completions, strict=True)
         rows = [(prompt, tokens) for prompt, group in pairs for tokens in group]
         by_media = defaultdict(list)  # text rows may share a pass, and so may one prompt's rows
@@ -100,48 +88,46 @@ class HFBackend:
         self, prompt: Rendered, rows: int
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """Return the processor's ids, attention mask and media inputs, repeated for each row."""
-        assert self.processor is not None
+        processor = self.renderer.processor
+        assert processor is not None
         inputs = {
             name: torch.cat([value] * rows).to(self.model.device)
-            for name, value in model_inputs(prompt, self.processor).items()
+            for name, value in model_inputs(prompt, processor).items()
         }
         return inputs.pop("input_ids"), inputs.pop("attention_mask"), inputs
 
     def generate(
-        self,
-        prompts: Sequence[Rendered],
-        count: int,
-        sampler: TokenSampler,
-        to_score: Completions = (),
-    ) -> TokenLogprobs | None:
-        """Run the model until the token sampler is done, and return the log-probs of `to_score`."""
+        self, prompts: Sequence[Rendered], limit: int, choose: Callable[[Tensor], Tensor | None]
+    ) -> None:
+        """Run the model over a row for each prompt, for up to `limit` tokens.
+
+        `choose` gets each step's logits, [rows, vocabulary], and returns the tokens, [rows, 1], or
+        None to end. If a prompt has media, all rows have to have that same prompt.
+        """
         if prompts[0].media:
-            [prompt] = prompts
-            ids, mask, media = self._media_inputs(prompt, count)
+            ids, mask, media = self._media_inputs(prompts[0], len(prompts))
         else:
-            rows = [prompt.tokens for prompt in prompts for _ in range(count)]
-            (ids, mask), media = pad_left(rows, self.model.device), {}
-        going = True
+            ids, mask = pad_left([prompt.tokens for prompt in prompts], self.model.device)
+            media = {}
+        has_ended = False
 
         def impose(_: Tensor, logits: Tensor) -> Tensor:
-            """Leave `generate` no choice but the token sampler's, so it only runs the model."""
-            nonlocal going
-            going = going and sampler.choose(logits[sampler.row_indices])
-            return torch.zeros_like(logits).scatter_(
-                1, sampler.tokens[:, sampler.step - 1, None], 1
-            )
+            """Leave `generate` no choice, so that it only runs the model."""
+            nonlocal has_ended
+            tokens = None if has_ended else choose(logits)
+            has_ended = tokens is None
+            return logits if tokens is None else torch.zeros_like(logits).scatter_(1, tokens, 1)
 
-        def done(written: Tensor, *_: Any, **__: Any) -> Tensor:
-            return written.new_full((len(written),), not going, dtype=torch.bool)
+        def is_done(written: Tensor, *_: Any, **__: Any) -> Tensor:
+            return written.new_full((len(written),), has_ended, dtype=torch.bool)
 
         generate_greedily(
             self.model,
             ids,
             mask,
-            sampler.limit,
+            limit,
             (),
             logits_processor=LogitsProcessorList([impose]),
-            stopping_criteria=StoppingCriteriaList([done]),
+            stopping_criteria=StoppingCriteriaList([is_done]),
             **media,
         )
-        return self.compute_logprobs(prompts, to_score, 1.0) if to_score else None

@@ -34,9 +34,15 @@ class ExpandedPrompts:
     """Prompts as the text model reads them. A token -n stands for row n - 1 of `features`."""
 
     prompts: list[Tokens]
-    positions: list[Positions] | None = None  # None counts from 0
+    positions: list[Positions]
     features: Tensor | None = None  # [placeholders, ..., hidden], with each medium in it once
     feature_keys: Sequence[Hashable] = ()  # for each of those rows, a name that outlasts the pass
+
+    @classmethod
+    def of_text(cls, prompts: Sequence[Rendered]) -> "ExpandedPrompts":
+        """Return prompts that have no media."""
+        tokens = [prompt.tokens for prompt in prompts]
+        return cls(tokens, [[(position,) for position in range(len(x))] for x in tokens])
 
 
 class MediaEncoder:
@@ -56,7 +62,7 @@ class MediaEncoder:
         """Expand each medium's placeholder to one token for each row of its features."""
         encoded = {medium: self.cache[medium] for prompt in prompts for medium in prompt.media}
         if not encoded:
-            return ExpandedPrompts([prompt.tokens for prompt in prompts])
+            return ExpandedPrompts.of_text(prompts)
         features = {medium: self._features(encoded[medium]) for medium in encoded}
         rows, start = {}, 1
         for medium, states in features.items():
@@ -74,13 +80,11 @@ class MediaEncoder:
         keys = [(medium, row) for medium, states in features.items() for row in range(len(states))]
         return ExpandedPrompts(expanded, positions, torch.cat([*features.values()]), keys)
 
-    def text_inputs(self, expanded: ExpandedPrompts, tokens: Tensor) -> dict[str, Any]:
+    def text_inputs(self, tokens: Tensor, features: Tensor) -> dict[str, Any]:
         """Return the text model's arguments for a packed row of expanded tokens, [1, row]."""
         embedded = self.model.get_input_embeddings()(tokens.clamp(min=0))
-        if expanded.features is None:
-            return {"inputs_embeds": embedded}
-        features = expanded.features[(-1 - tokens).clamp(min=0)].to(embedded.dtype)
-        return self.family.text_inputs(embedded, features, tokens < 0)
+        by_token = features[(-1 - tokens).clamp(min=0)].to(embedded.dtype)
+        return self.family.text_inputs(embedded, by_token, tokens < 0)
 
     def _expand(self, prompt: Rendered, texts: Sequence[str]) -> Tensor:
         """Return a prompt's tokens, [tokens], with these texts where the processor puts media."""

@@ -1,4 +1,4 @@
-"""Sizing a language model's sampling batches and training passes to the memory of its device.
+"""Sizing a language model's sampling and training passes to the memory of its device.
 
 The plan follows from the settings, the model and the lengths alone, and never from what happens to
 be free. So all ranks make the same plan, and so does a resumed run.
@@ -6,7 +6,7 @@ be free. So all ranks make the same plan, and so does a resumed run.
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 import torch
@@ -15,20 +15,19 @@ from lever_grpo.config.language import LanguageConfig
 from lever_grpo.core.rollouts import Group, Rollout
 from lever_grpo.errors import UserError
 from lever_grpo.policies.language.activation_costs import ActivationCosts
-from lever_grpo.policies.language.backends import Backend
+from lever_grpo.policies.language.backend import Backend
 from lever_grpo.policies.language.footprint import Footprint
-from lever_grpo.policies.memory_plan import MemoryPlan, MicroBatchLimit, advice_for
+from lever_grpo.policies.memory_plan import MemoryPlan, MicroBatchLimit, SamplingLimits, advice_for
 from lever_grpo.runtime import console
 
 _GATHERED_UNITS = 2  # times the largest: for its weights, and for its whole gradient
+_SHARE_OF_A_PASS = (
+    1 / 8
+)  # of sampling's room: for a decoding step, and again for a pass over prompts
+_SHARE_KEPT_AHEAD = 1 / 2  # of it, for pages that have to outlast the update
+_LEAST_PASS_TOKENS = 64
+_GROWTH = 1.25  # the cache may be this much larger than the pages in use
 _HEAP_GROWTH = 3  # a CPU's heap, with its holes, can be nearly this many times its tensors
-
-
-class SamplingBatch(NamedTuple):
-    """Rows that are decoded together: the same rollouts of each of some prompts."""
-
-    prompts: list[int]
-    rollouts: range
 
 
 def device_memory(config: LanguageConfig, device: torch.device) -> float:
@@ -64,10 +63,12 @@ class LanguageMemoryPlan(MemoryPlan):
         elif config.trainer.strategy != "single":
             self._rank_difference = (model.weights + states) / config.trainer.ranks - states
             # Local sampling gathers all weights beside the shards. A pass gathers a few units.
-            if config.trainer.shards_weights and config.sampler.name != "local":
+            if config.trainer.shards_weights and not config.sampler.runs_policy:
                 self._rank_difference += _GATHERED_UNITS * model.largest_unit - model.weights
             gradient /= config.trainer.ranks
         self.resident = model.weights + states + self._rank_difference
+        self._samples_ahead = trains and config.sampler.max_staleness > 0
+        self._longest_sample = config.sampling.max_new_tokens  # with a prompt, once those are known
         self._sharded_away = trainable - gradient
         self._fixed = {"update": gradient + self.costs.head, "sampling": model.saved_per_pass}
         self.overhead = self.tuning.process_bytes
@@ -78,14 +79,19 @@ class LanguageMemoryPlan(MemoryPlan):
             has_media = hasattr(backend.head.model.config, "vision_config")
             self.overhead += has_media * config.media.cache_gb * 1e9
 
+    def expect_prompts(self, longest: int) -> None:
+        """Make the pool hold a whole sample of a prompt of this length, whatever else it holds."""
+        self._longest_sample = longest + self.config.sampling.max_new_tokens
+
     def check(self, longest_prompt: int) -> None:
         """Refuse a run that can't fit `execution.memory_gb`, or warn of one that may not fit."""
         limit = self.config.sampling.max_new_tokens
+        self.expect_prompts(longest_prompt)
         recompute = self.config.execution.gradient_checkpointing is not False
         update = self.costs.training_pass([(longest_prompt, [limit])], recompute)
         peak = self._fixed["update"] + update
-        if self.config.sampler.name == "local":
-            peak = max(peak, self.estimate_sampling([longest_prompt], 1))
+        if self.config.sampler.runs_policy:
+            peak = max(peak, self.estimate_sampling(longest_prompt, 1))
         if (needed := self.overhead + self.resident + peak) <= (budget := self.budget):
             return
         message = (
@@ -101,10 +107,10 @@ class LanguageMemoryPlan(MemoryPlan):
         """Say whether a CPU's heap could pass the budget, through the holes between tensors."""
         grpo, limit = self.config.grpo, self.config.sampling.max_new_tokens
         rollouts = min(max(self.tuning.max_pass_tokens // limit, 1), grpo.full_group_size)
-        prompts = [longest_prompt] * grpo.prompts_per_step
+        group = self.costs.sampled_group(longest_prompt, grpo.full_group_size)
         needs = {
             "update": self.costs.training_pass([(longest_prompt, [limit] * rollouts)], False),
-            "sampling": self.costs.sampling_batch(prompts, grpo.full_group_size),
+            "sampling": grpo.prompts_per_step * group,
         }
         is_tight = any(_HEAP_GROWTH * size > self._room(phase) for phase, size in needs.items())
         return is_tight and not self.tuning.is_gpu
@@ -150,57 +156,58 @@ class LanguageMemoryPlan(MemoryPlan):
             "update"
         )
 
-    def sampling_batches(self, lengths: Sequence[int], count: int) -> list[SamplingBatch]:
-        """Divide `count` rollouts of prompts of these lengths into batches that fit.
+    def sampling_limits(self) -> SamplingLimits:
+        """Give the rows and a pass's tokens each a share of the room, and the pages the rest.
 
-        Every row is taken to run to `sampling.max_new_tokens`. A group is divided only if need be.
+        However little is left, one sample fits the pool. `check` has refused or warned of that.
         """
-        size, halvings = self.config.sampling.batch_size, self.halvings["sampling"]
-        most_rows = (
-            max(size, count) if size else max(self.tuning.max_sampled_rows, count)
-        ) >> halvings
-        room = math.inf if size else self._room("sampling")
+        costs, halvings = self.costs, self.halvings["sampling"]
+        room = self._room("sampling")
+        size = self.config.sampling.batch_size
+        most_rows = max((size or self.tuning.max_sampled_rows) >> halvings, 1)
 
-        def fits(prompts: list[int], rows: int) -> bool:
-            needed = self.costs.sampling_batch([lengths[i] for i in prompts], rows)
-            return len(prompts) * rows <= most_rows and needed <= room
+        def rows_within(share: float, row: float) -> int:
+            return most_rows if size else max(min(int(share * room / row), most_rows), 1)
 
-        order = sorted(range(len(lengths)), key=lambda i: -lengths[i])
-        even_parts = (math.ceil(count / parts) for parts in range(1, count))
-        rows = next((rows for rows in even_parts if fits(order[:1], rows)), 1)
-        batches: list[list[int]] = []
-        for index in order:
-            if not batches or not fits([*batches[-1], index], rows):
-                batches.append([])
-            batches[-1].append(index)
-        parts = [range(count)[start : start + rows] for start in range(0, count, rows)]
-        return [SamplingBatch(sorted(batch), part) for batch in batches for part in parts]
+        rows = rows_within(_SHARE_OF_A_PASS, costs.decoding_row)
+        tokens = int(_SHARE_OF_A_PASS * room / max(costs.prefill_token, 1))
+        tokens = max(min(tokens, self.tuning.max_pass_tokens >> halvings), _LEAST_PASS_TOKENS)
+        for_pages = room - rows * costs.decoding_row - tokens * costs.prefill_token
+        if self._samples_ahead:
+            for_pages = min(for_pages, _SHARE_KEPT_AHEAD * room)
+        paged_tokens = max(for_pages / costs.paged_token, self._longest_sample)
+        pages = math.ceil(paged_tokens / self.tuning.page_size)
+        return SamplingLimits(rows, pages, tokens, lambda n: rows_within(1, costs.wave_row(n)))
 
-    def episode_batches(self, lengths: Sequence[int]) -> list[list[int]]:
-        """Divide episodes whose prompts have these lengths into batches that fit until they end.
+    def estimate_sampling(self, prompt: int, rows: int) -> float:
+        """Return the bytes that the plan expects a prompt's rows to add to the resident ones."""
+        return self._fixed["sampling"] + self.costs.sampled_group(prompt, rows)
 
-        An episode's keys and values are held twice: for decoding, and for its next turn.
+    def kept_by_engine(self) -> float:
+        """Return the most bytes that the local engine holds on to during the update.
+
+        Those are its graphs' tensors, and the pages of requests that were begun ahead.
         """
-        limit, size = self.config.sampling.max_new_tokens, self.config.sampling.batch_size
-        most_rows = (size or self.tuning.max_sampled_rows) >> self.halvings["sampling"]
-        longest = max(lengths) + limit
-        each = self.costs.sampling_batch([longest], 1) + self.costs.model.cache(longest, False)
-        rows = max(most_rows if size else min(most_rows, int(self._room("sampling") / each)), 1)
-        indices = list(range(len(lengths)))
-        return [indices[start : start + rows] for start in range(0, len(indices), rows)]
-
-    def estimate_sampling(self, lengths: Sequence[int], rows: int) -> float:
-        """Return the bytes that the plan expects a sampling batch to add to the resident ones."""
-        return self._fixed["sampling"] + self.costs.sampling_batch(lengths, rows)
+        if not (self.config.sampler.runs_policy and self.backend.shares_prompts):
+            return 0
+        limits = self.sampling_limits()
+        records = self.tuning.is_gpu and self.config.execution.cuda_graphs
+        tokens = min(
+            limits.pages * self.tuning.page_size, _GROWTH * limits.rows * self._longest_sample
+        )
+        pages = self._samples_ahead * tokens * self.costs.model.cache(1)
+        return records * limits.rows * self.costs.decoding_row + pages
 
     def uncounted(self, phase: str) -> float:
         """Return the bytes to add to a count of one process's tensors, to get a rank's peak."""
-        return self.overhead + self._rank_difference - (phase == "update") * self._sharded_away
+        in_update = self.kept_by_engine() - self._sharded_away
+        return self.overhead + self._rank_difference + (phase == "update") * in_update
 
     def _room(self, phase: Any) -> float:
         """Return the bytes that a phase may spend on tokens."""
         free = self.budget * self.tuning.usable_share - self.overhead - self.resident
-        return (free - self._fixed[phase]) / 2 ** self.halvings[phase]
+        kept = self.kept_by_engine() if phase == "update" else 0
+        return (free - self._fixed[phase] - kept) / 2 ** self.halvings[phase]
 
     def _worth_a_pass(self, prompt: int, lengths: list[int]) -> tuple[int, list[int]]:
         """Return the least of a group that a pass has to hold to beat recomputing activations."""

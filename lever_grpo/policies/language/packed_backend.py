@@ -3,8 +3,7 @@
 The model runs as it is, but for an attention function that hands its work to a `layout`.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -12,16 +11,14 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from lever_grpo.models.decoding_weights import DecodingWeights
+from lever_grpo.models.vision.families import Positions
 from lever_grpo.policies.language.attention import attention_windows
-from lever_grpo.policies.language.decoding.cuda_graph import ReplayedStep
-from lever_grpo.policies.language.decoding.fused_decoder import FusedDecoder, can_fuse
-from lever_grpo.policies.language.decoding.kv_cache import KVCache
-from lever_grpo.policies.language.decoding.prefix_cache import PrefixCache
-from lever_grpo.policies.language.decoding.token_sampler import TokenSampler
-from lever_grpo.policies.language.decoding.weights import DecodingWeights
+from lever_grpo.policies.language.backend import Backend
 from lever_grpo.policies.language.head import Head, TokenLogprobs
 from lever_grpo.policies.language.media_encoder import ExpandedPrompts, MediaEncoder
 from lever_grpo.policies.language.packing import Packing
+from lever_grpo.policies.language.span_attention import SpanAttention
 from lever_grpo.rendering.renderer import Renderer
 from lever_grpo.rendering.tokens import Completions, Rendered
 
@@ -29,32 +26,28 @@ ATTENTION = "lever_grpo_shared"
 
 
 class Layout(Protocol):
-    """Knows which keys each query of a pass may attend to: a `Packing` or a `KVCache`."""
+    """Knows which keys each query of a pass may attend to: those of a packed row, or of pages."""
 
-    def attend(
-        self,
-        layer: int,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float,
-        window: int | None,
-    ) -> Tensor:
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """Compute one layer's attention. The inputs and the result are [tokens, heads, dim]."""
 
 
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    """Hand a layer's attention to the pass's layout, in the form that transformers calls."""
-    layout: Layout | None = options.pop("layout", None)
-    if layout is None:  # so the model still works for anyone who calls it as usual
+    """Hand a layer's attention to the pass's layout, in the form that transformers calls.
+
+    A compiled layer is given its own `attend`, since reading its index would compile each apart.
+    """
+    attend = options.get("attend")
+    if "layout" in options:
+        attend = partial(options["layout"].attend, module.layer_idx)
+    if attend is None:  # so the model still works for anyone who calls it as usual
         return _SDPA(module, query, key, value, attention_mask, **options)
     if options.get("s_aux") is not None or options.get("softcap"):
         raise TypeError("its attention has sinks or capped scores")
     q, k, v = (states[0].transpose(0, 1) for states in (query, key, value))
-    layer, scale = module.layer_idx, options.get("scaling") or query.shape[-1] ** -0.5
-    return layout.attend(layer, q, k, v, scale, options["windows"][layer])[None], None
+    return attend(q, k, v, options.get("scaling") or query.shape[-1] ** -0.5)[None], None
 
 
 _SDPA = AttentionInterface()["sdpa"]
@@ -62,36 +55,20 @@ AttentionInterface.register(ATTENTION, _attention)
 AttentionMaskInterface.register(ATTENTION, AttentionMaskInterface()["sdpa"])
 
 
-class PackedBackend:
+class PackedBackend(Backend):
     """Runs a model on one packed row of tokens, which holds each prompt once."""
 
     batches_media = chunks_head = shares_prompts = True
-    uses_cuda_graphs = False
 
-    def __init__(self, head: Head, renderer: Renderer) -> None:
-        self.model = model = head.model
-        self.head = head
-        self.windows = attention_windows(model.config)
+    def __init__(self, head: Head, renderer: Renderer, compute_dtype: torch.dtype) -> None:
+        super().__init__(head, renderer, compute_dtype)
+        model = self.model
+        self.windows = attention_windows(model.config) or []
         self.encoder = MediaEncoder(model, renderer) if renderer.processor else None
         self.text_model = (
             self.encoder.family.text_model(model) if self.encoder else model.base_model
         )
-        self.decoding_weights = DecodingWeights(self.text_model, model.get_output_embeddings())
-        self._prefixes: PrefixCache | None = None
-
-    @contextmanager
-    def caching_prefixes(self) -> Iterator[None]:
-        """Keep what `generate` computes within the block, for later prompts that begin with it."""
-        self._prefixes = PrefixCache()
-        try:
-            yield
-        finally:
-            self._prefixes = None
-
-    def pin_media(self, prompts: Sequence[Rendered]) -> None:
-        """Keep the encodings of these prompts' media in the cache, for the coming update."""
-        if self.encoder:
-            self.encoder.cache.hold(medium for prompt in prompts for medium in prompt.media)
+        self.decoding_weights = DecodingWeights()
 
     def compute_logprobs(
         self,
@@ -100,101 +77,44 @@ class PackedBackend:
         temperature: float,
         one_pass: bool = False,
     ) -> TokenLogprobs:
-        """Return the log-prob and entropy at every token of each prompt's completions."""
-        packing, inputs = self._pack(prompts, completions)
-        hidden = self._run(inputs, packing.positions, packing).index_select(
-            0, packing.logit_indices
-        )
-        return self.head.from_hidden(hidden, packing.targets, temperature)
+        device = self.model.device
+        expanded = self.expand(prompts)
+        packing = Packing(expanded, completions, device)
+        row = range(len(packing.tokens))
+        layout = SpanAttention(packing.spans, row, self.windows, self.head.tuning, device)
+        inputs = self.embed(torch.tensor([packing.tokens], device=device), expanded.features)
+        hidden = self.run(inputs, self.position_ids(packing.positions), layout)
+        states = hidden.index_select(0, packing.logit_indices)
+        return self.head.from_hidden(states, packing.targets, temperature)
 
-    def generate(
-        self,
-        prompts: Sequence[Rendered],
-        count: int,
-        sampler: TokenSampler,
-        to_score: Completions = (),
-    ) -> TokenLogprobs | None:
-        """Run the model until the token sampler is done, and return the log-probs of `to_score`."""
-        with self.decoding_weights.in_use(sampler.limit) as linears, self._forgetting_on_error():
-            fused = None
-            if can_fuse(self.text_model, linears):
-                fused = FusedDecoder(self.text_model, linears, self.windows or [])
-            cache, logits, log_probs = self.prefill(prompts, count, sampler.limit, to_score, fused)
-            decode = partial(self.decode, cache, fused=fused)
-            step = ReplayedStep(decode, self.uses_cuda_graphs and logits.is_cuda)
-            while sampler.choose(logits):
-                if self._prefixes and len(sampler.rows) < len(cache.rows):
-                    cache.save(sampler.tokens_of({*cache.rows} - {*sampler.rows}))
-                if cache.advance(sampler.rows):
-                    step.forget()
-                logits = step(sampler.newest)
-            if self._prefixes:
-                cache.save(sampler.tokens_of(cache.rows))
-        return log_probs
-
-    @contextmanager
-    def _forgetting_on_error(self) -> Iterator[None]:
-        """Empty the prefix cache after an error, which may have left it without some layers."""
-        try:
-            yield
-        except BaseException:
-            self._prefixes = self._prefixes and PrefixCache()
-            raise
-
-    def prefill(
-        self,
-        prompts: Sequence[Rendered],
-        count: int,
-        limit: int,
-        to_score: Completions = (),
-        fused: FusedDecoder | None = None,
-    ) -> tuple[KVCache, Tensor, TokenLogprobs | None]:
-        """Run the prompts. Return their cache, their first logits, and `to_score`'s log-probs."""
-        packing, inputs = self._pack(prompts, to_score or [[] for _ in prompts], self._prefixes)
-        cache = KVCache(packing, count, limit)
-        if fused:
-            hidden = fused(inputs["inputs_embeds"][0], packing.positions, cache)
-        else:
-            hidden = self._run(inputs, packing.positions, cache)
-        logits = self.head.logits(hidden[packing.prompt_ends]).repeat_interleave(count, dim=0)
-        states = hidden[packing.logit_indices]
-        return (
-            cache,
-            logits,
-            self.head.from_hidden(states, packing.targets, 1.0) if to_score else None,
-        )
-
-    def decode(self, cache: KVCache, tokens: Tensor, fused: FusedDecoder | None = None) -> Tensor:
-        """Run each row's newest token, [rows], and return the next logits, [rows, vocabulary]."""
-        embedded, positions = self.model.get_input_embeddings()(tokens), cache.begin_step()
-        if fused:
-            return self.head.logits(fused(embedded, positions, cache))
-        return self.head.logits(self._run({"inputs_embeds": embedded[None]}, positions, cache))
-
-    def _pack(
-        self,
-        prompts: Sequence[Rendered],
-        completions: Completions,
-        prefixes: PrefixCache | None = None,
-    ) -> tuple[Packing, dict[str, Any]]:
-        """Pack prompts and completions into one row. Return it with the text model's arguments."""
-        expanded = ExpandedPrompts([prompt.tokens for prompt in prompts])
-        expanded = self.encoder.expand_placeholders(prompts) if self.encoder else expanded
-        packing = Packing(expanded, completions, self.head.tuning, self.model.device, prefixes)
+    def expand(self, prompts: Sequence[Rendered]) -> ExpandedPrompts:
+        """Return the prompts as the text model reads them, with their media encoded."""
         if self.encoder:
-            return packing, self.encoder.text_inputs(expanded, packing.tokens)
-        return packing, {"inputs_embeds": self.model.get_input_embeddings()(packing.tokens)}
+            return self.encoder.expand_placeholders(prompts)
+        return ExpandedPrompts.of_text(prompts)
 
-    def _run(self, inputs: dict[str, Any], positions: Tensor, layout: Layout) -> Tensor:
+    def embed(self, tokens: Tensor, features: Tensor | None = None) -> dict[str, Any]:
+        """Return the text model's arguments for a row of expanded tokens, [1, row]."""
+        if self.encoder and features is not None:
+            return self.encoder.text_inputs(tokens, features)
+        return {"inputs_embeds": self.model.get_input_embeddings()(tokens)}
+
+    def position_ids(self, positions: Positions) -> Tensor:
+        """Return a row's positions as the text model takes them: [1, row], or [axes, 1, row]."""
+        axes = max(map(len, positions))  # a text alone has one, which stands for all
+        alike = [position * (axes // len(position)) for position in positions]
+        ids = torch.tensor(alike, device=self.model.device).T
+        return ids if axes == 1 else ids[:, None]
+
+    def run(self, inputs: dict[str, Any], position_ids: Tensor, layout: Layout) -> Tensor:
         """Run the decoder layers, attending by `layout`. Return their output, [tokens, hidden]."""
-        unused_mask = positions.new_ones((1, 1, 1, 1), dtype=torch.bool)  # stops one being built
+        unused_mask = position_ids.new_ones((1, 1, 1, 1), dtype=torch.bool)  # stops one being built
         output = self.text_model(
             **inputs,
-            position_ids=positions,
+            position_ids=position_ids,
             attention_mask=unused_mask,
             use_cache=False,
             layout=layout,
-            windows=self.windows,
         )
         hidden: Tensor = output.last_hidden_state[0]
         return hidden

@@ -15,10 +15,11 @@ from lever_grpo.config.language import LanguageConfig
 from lever_grpo.core.rollouts import Example, GroupedRollouts
 from lever_grpo.errors import UserError
 from lever_grpo.models.checkpointing import checkpointable_layers, checkpointing
+from lever_grpo.models.decoding_weights import DecodingWeights, LiveWeights, MergedWeights
 from lever_grpo.models.layers import decoder_blocks
 from lever_grpo.models.tuning import DeviceTuning, tuning_for
 from lever_grpo.models.vision.families import part_of
-from lever_grpo.policies.language.backends import assume_backend, choose_backend
+from lever_grpo.policies.language.backend_choice import assume_backend, choose_backend
 from lever_grpo.policies.language.footprint import measure_footprint, weight_sizes
 from lever_grpo.policies.language.head import Head
 from lever_grpo.policies.language.memory_plan import LanguageMemoryPlan, device_memory
@@ -54,12 +55,10 @@ class LanguagePolicy(Policy[Prompt]):
     ) -> None:
         """Wrap a model without running it. `trains` says whether it is to get an optimiser."""
         super().__init__()
-        self.model, self.renderer, self._config, self._trains = (
-            model.eval(),
-            renderer,
-            config,
-            trains,
-        )
+        self.model = model.eval()
+        self.renderer = renderer
+        self.trains = trains
+        self._config = config
         self.master_dtype = None if config.lora.r else torch.float32
         self.max_actions = config.sampling.max_new_tokens
         self.compute_dtype, is_float32 = compute_dtype, compute_dtype == torch.float32
@@ -73,7 +72,7 @@ class LanguagePolicy(Policy[Prompt]):
                 if hasattr(layer, "cast_input_dtype_enabled"):
                     layer.cast_input_dtype_enabled = False
         if renderer.processor:
-            renderer.processor.family.is_served = config.sampler.name != "local"
+            renderer.processor.family.is_served = not config.sampler.runs_policy
             renderer.processor.family.adapt(getattr(model, "get_base_model", lambda: model)())
         self._weight_sizes = weight_sizes(model)
         self._checkpointable = checkpointable_layers(model)
@@ -92,21 +91,27 @@ class LanguagePolicy(Policy[Prompt]):
         base = model.get_base_model() if hasattr(model, "get_base_model") else model
         trains_entropy = config.grpo.entropy_coef > 0 or config.loss.is_own
         head = Head(base, tuning or tuning_for(model.device), trains_entropy)
-        attention, is_float32 = config.execution.attention, self.compute_dtype == torch.float32
-        with self.autocast():
-            if verify:
-                self.backend = choose_backend(head, renderer, attention, is_float32)
-            else:
-                self.backend = assume_backend(head, renderer, attention)
+        pick_backend = choose_backend if verify else assume_backend
+        self.backend = pick_backend(head, renderer, config.execution.attention, self.compute_dtype)
+        with self.backend.autocast():
             footprint = measure_footprint(self.backend, self._weight_sizes, self.compute_dtype)
         self.mixes_groups = self.backend.batches_media or not renderer.processor
         budget = device_memory(config, model.device)
-        self.memory = LanguageMemoryPlan(config, self.backend, footprint, budget, self._trains)
-        if isinstance(self.backend, PackedBackend):
-            self.backend.uses_cuda_graphs = config.execution.cuda_graphs
-            copies = self.backend.decoding_weights
-            has_use = is_float32 and not head.tuning.is_gpu and config.sampler.name == "local"
-            copies.may_copy = has_use and self.memory.reserve_for_sampling(copies.size())
+        self.memory = LanguageMemoryPlan(config, self.backend, footprint, budget, self.trains)
+        if isinstance(self.backend, PackedBackend) and config.sampler.runs_policy:
+            self.backend.decoding_weights = self._decoding_weights(self.backend)
+
+    def _decoding_weights(self, backend: PackedBackend) -> DecodingWeights:
+        """Return merged copies for float32 on a CPU that has room, or else the live weights."""
+        roots = backend.text_model, backend.model.get_output_embeddings()
+        if self.compute_dtype != torch.float32 or backend.head.tuning.is_gpu:
+            return LiveWeights(*roots, dtype=self.compute_dtype, joins=not self.is_sharded)
+        merged = MergedWeights(*roots)
+        return merged if self.memory.reserve_for_sampling(merged.size()) else DecodingWeights()
+
+    def keep_media(self, examples: Sequence[Prompt]) -> None:
+        if isinstance(self.backend, PackedBackend) and self.backend.encoder:
+            self.backend.encoder.cache.hold(x for example in examples for x in example.media)
 
     def compute_logprobs(
         self, examples: Sequence[Prompt], rollouts: GroupedRollouts, temperature: float
@@ -122,7 +127,7 @@ class LanguagePolicy(Policy[Prompt]):
             )
         recomputes = torch.is_grad_enabled() and self.memory.recomputes(examples, rollouts)
         recomputed = self._checkpointable if recomputes else []
-        with self.autocast(), checkpointing(recomputed), self._reaching_every_part():
+        with self.backend.autocast(), checkpointing(recomputed), self._reaching_every_part():
             flat = self.backend.compute_logprobs(
                 segments.prompts, segments.completions, temperature, self.is_sharded
             )
@@ -130,14 +135,6 @@ class LanguagePolicy(Policy[Prompt]):
         is_token = segments.covered.to(self.model.device)
         log_probs, entropy = (x.new_zeros(is_token.shape).masked_scatter(is_token, x) for x in flat)
         return PolicyOutput(log_probs, loss_mask, entropy)
-
-    def autocast(self, keep_casts: bool = False) -> AbstractContextManager[Any]:
-        """Compute in `compute_dtype` within the block, though the trainable weights are float32.
-
-        `keep_casts` keeps their lowered copies until the block ends, which pays when decoding.
-        """
-        is_half = self.compute_dtype != torch.float32
-        return torch.autocast(self.model.device.type, self.compute_dtype, is_half, keep_casts)
 
     def _reaching_every_part(self) -> AbstractContextManager[Any]:
         """Make a sharded backward pass reach the vision weights, with images or without.

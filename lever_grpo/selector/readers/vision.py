@@ -1,20 +1,23 @@
-"""A vision-language model as the reader. It runs on the language policy's backends."""
+"""A vision-language model as the reader. It runs on the local engine."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from itertools import chain, islice
 
 import torch
 
-from lever_grpo.config.language import Chat
+from lever_grpo.config.language import Chat, Decoding
 from lever_grpo.config.media import Images
 from lever_grpo.config.schema import LocalModel
+from lever_grpo.core.rollouts import Rollout
+from lever_grpo.engine import protocol as engine
+from lever_grpo.engine.local.sampler import LocalSampler
 from lever_grpo.errors import UserError
 from lever_grpo.models import pretrained
 from lever_grpo.models.tuning import tuning_for
-from lever_grpo.policies.language.backends import Backend, batches_for, choose_backend
-from lever_grpo.policies.language.decoding.token_sampler import TokenSampler, plain_decoding
+from lever_grpo.policies.language.backend_choice import choose_backend
 from lever_grpo.policies.language.head import Head
+from lever_grpo.policies.memory_plan import MemoryPlan
 from lever_grpo.rendering.renderer import Renderer
 from lever_grpo.rendering.source import is_vlm, load_renderer
 from lever_grpo.rendering.tokens import Rendered
@@ -57,7 +60,16 @@ class VisionReader:
         self.settings = settings
         self.renderer = renderer
         self.tokens = tokens
-        self.decoding = plain_decoding(0, max_new_tokens, stop="\n")
+        self.decoding = Decoding(
+            temperature=1,
+            top_p=1,
+            min_new_tokens=0,
+            max_new_tokens=max_new_tokens,
+            presence_penalty=0,
+            frequency_penalty=0,
+            stop=["\n"],
+            batch_size=None,
+        )
         self.device = device
         self.dtype = pretrained.choose_dtype(settings.dtype, device)
 
@@ -79,36 +91,25 @@ class VisionReader:
         The requests are sorted by their images, so that prompts which begin alike are neighbours.
         """
         order = sorted(range(len(requests)), key=lambda i: [x.key for x in requests[i].images])
-        prompts = [
-            self.renderer.render_without_template(requests[i].pieces, requests[i].images)
-            for i in order
-        ]
-        for batch in batches_for(self._backend, prompts, _PROMPTS_AT_ONCE):
-            readings = self._read_batch(prompts[batch], [requests[i] for i in order[batch]])
-            on_readings(dict(zip(order[batch], readings, strict=True)))
+        for first in range(0, len(order), _PROMPTS_AT_ONCE):
+            batch = order[first : first + _PROMPTS_AT_ONCE]
+            answers = self._sampler.answer(self._engine_request(requests[i]) for i in batch)
+            on_readings(dict(zip(batch, map(self._reading, answers), strict=True)))
 
-    @torch.no_grad()
-    def _read_batch(self, prompts: list[Rendered], requests: list[Request]) -> list[Reading]:
-        """Return each prompt's greedy first line, and the summed probability of its answers."""
-        answers = [self.tokens.tokenize(request).answers for request in requests]
-        token_sampler = TokenSampler(
-            self.decoding, self.renderer, len(prompts), None, tuning_for(self.device), self.device
-        )
-        output = self._backend.generate(prompts, 1, token_sampler, answers)
-        assert output is not None
-        pieces = output.log_probs.cpu().split([len(answer) for answer in chain(*answers)])
-        probabilities = (float(piece.sum().exp()) for piece in pieces)
-        texts = [
-            self.renderer.decode_completion(rollout.actions) for rollout in token_sampler.rollouts()
-        ]
-        return [
-            Reading(first_line(text), min(sum(islice(probabilities, len(accepted))), 1.0))
-            for text, accepted in zip(texts, answers, strict=True)
-        ]
+    def _engine_request(self, request: Request) -> engine.Request[Rendered]:
+        prompt = self.renderer.render_without_template(request.pieces, request.images)
+        return engine.Request(prompt, to_score=self.tokens.tokenize(request).answers)
+
+    def _reading(self, rollouts: list[Rollout]) -> Reading:
+        """Return the greedy rollout's first line, and the summed probability of the scored ones."""
+        greedy, *answers = rollouts
+        probability = sum(math.exp(sum(answer.policy_log_probs)) for answer in answers)
+        text = self.renderer.decode_completion(greedy.actions)
+        return Reading(first_line(text), min(probability, 1.0))
 
     @cached_property
-    def _backend(self) -> Backend:
-        """The frozen model, behind the backend that generates from it."""
+    def _sampler(self) -> LocalSampler:
+        """The engine over the frozen model."""
         model = pretrained.load(
             "AutoModelForImageTextToText",
             self.settings.name,
@@ -117,4 +118,5 @@ class VisionReader:
         )
         model = model.to(self.device).eval().requires_grad_(False)
         head = Head(model, tuning_for(self.device), trains_entropy=False)
-        return choose_backend(head, self.renderer, "shared", self.dtype == torch.float32)
+        backend = choose_backend(head, self.renderer, "shared", self.dtype)
+        return LocalSampler(backend, self.decoding, MemoryPlan())

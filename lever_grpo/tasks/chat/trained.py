@@ -12,8 +12,6 @@ from lever_grpo.data.chat.conversations import ChatRow, Conversation, chat_row, 
 from lever_grpo.data.media import paths_of
 from lever_grpo.data.records import Record
 from lever_grpo.engine.finished import serving
-from lever_grpo.engine.local import LocalSampler
-from lever_grpo.engine.protocol import Sampler
 from lever_grpo.episodes.episode_text import plain_messages
 from lever_grpo.episodes.examples import PromptExample, build_examples
 from lever_grpo.episodes.rewards.combined import strip_thinking
@@ -32,8 +30,7 @@ class TrainedChatModel:
         config: LanguageConfig,
         spec: TaskSpec,
         policy: LanguagePolicy,
-        sampler: Sampler[Any],
-        runner_for: Callable[[LanguageConfig, Sampler[Any]], Runner[Any]],
+        runner_for: Callable[[LanguageConfig], Runner[Any]],
         prompt_limit: int,
         longest_in_training: int,
     ) -> None:
@@ -43,7 +40,8 @@ class TrainedChatModel:
         self._config = config
         self._spec = spec
         self._policy, self._renderer = policy, policy.renderer
-        self._runner_for, self._runner = runner_for, runner_for(config, sampler)
+        self._runner_for, self._runner = runner_for, runner_for(config)
+        self._last_sampling = config.sampling, self._runner  # which keeps a GPU's graphs
         self._prompt_limit, self._longest_in_training = prompt_limit, longest_in_training
 
     def generate(self, prompts: Sequence[Conversation | dict[str, Any]]) -> list[str]:
@@ -69,8 +67,11 @@ class TrainedChatModel:
         assert isinstance(config, LanguageConfig)
         examples = self._examples(self._rows(prompts), skip=False)
         seeds = [derive_seed(seed, "sample", example.id) for example in examples]
-        runner = self._runner_for(config, LocalSampler(self._policy, config.sampling))
-        groups = runner.rollouts(examples, n, seeds)
+        if config.sampling != self._last_sampling[0]:
+            self._last_sampling = config.sampling, self._runner_for(config)
+        runner = self._last_sampling[1]
+        with serving(runner.sampler, self._policy, examples):
+            groups = runner.rollouts(examples, n, seeds)
         return [[self._last_reply(rollout, config) for rollout in group] for group in groups]
 
     def predict_file(self, source: str, beside: Path | None = None) -> list[dict[str, Any]]:

@@ -3,12 +3,18 @@
 from collections.abc import Callable
 from itertools import chain
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lever_grpo.config.language import LanguageConfig
 from lever_grpo.core.rollouts import Group, Rollout
-from lever_grpo.policies.language.decoding.token_sampler import TokenSampler
+from lever_grpo.engine.local.draw import Draw
+from lever_grpo.engine.local.model_runner import ModelRunner
+from lever_grpo.engine.local.pages import PagePool
+from lever_grpo.engine.local.scheduler import Scheduler
+from lever_grpo.engine.local.sequence import OpenRequest, Sequence
+from lever_grpo.engine.protocol import Reply, Request
 from lever_grpo.policies.language.packed_backend import PackedBackend
 from lever_grpo.policies.language.policy import LanguagePolicy, Prompt
 from lever_grpo.policies.micro_batches import micro_batches
@@ -26,6 +32,7 @@ def run_worst_case(
 
     Every prompt is this long, no two begin alike, and every completion runs to the limit.
     """
+    policy.memory.expect_prompts(prompt_tokens)
     count = -(-config.grpo.prompts_per_step // config.trainer.ranks)
     prompts = [Prompt(id=i, tokens=(_FIRST_TOKEN + i,) * prompt_tokens) for i in range(count)]
     reference = None if config.kl.name == "none" else Reference(strategy)
@@ -33,7 +40,7 @@ def run_worst_case(
     moments = [torch.zeros_like(weight) for weight in trainable * 2]
     held = [*chain(policy.parameters(), policy.buffers(), moments)]
     held += reference.weights.values() if reference else ()
-    samples_here = config.sampler.name == "local"
+    samples_here = config.sampler.runs_policy
     return {
         "sampling": _peak(held, lambda: _sample(policy, config, prompts) if samples_here else 0),
         "update": _peak(held, lambda: _update(policy, strategy, reference, config, prompts)),
@@ -51,28 +58,40 @@ def _peak(held: list[Tensor], work: Callable[[], float]) -> float:
 
 @torch.no_grad()
 def _sample(policy: LanguagePolicy, config: LanguageConfig, prompts: list[Prompt]) -> float:
-    """Run the first sampling batch's prompts, and its last decoding step.
+    """Run the first prompts to be admitted and a decoding step, beside the fullest cache.
 
     The plain path can't skip to its last step, so for it the plan's estimate is returned instead.
     """
-    backend, plan, limit = policy.backend, policy.memory, config.sampling.max_new_tokens
-    lengths = [prompt.length for prompt in prompts]
-    indices, rollouts = plan.sampling_batches(lengths, config.grpo.full_group_size)[0]
+    backend, limits = policy.backend, policy.memory.sampling_limits()
+    length, limit = prompts[0].length, config.sampling.max_new_tokens
+    size = config.grpo.full_group_size
+    groups = len(prompts) * (1 + config.sampler.max_staleness)
     if not isinstance(backend, PackedBackend):
-        return plan.estimate_sampling([lengths[i] for i in indices], len(rollouts))
-    rows, tuning = len(indices) * len(rollouts), backend.head.tuning
-    # On a CPU, top-p looks at the probabilities, and a tensor without data has none.
-    settings = config.sampling.model_copy(update={} if tuning.is_gpu else {"top_p": 1})
-    uniforms = torch.zeros(rows, limit, dtype=torch.float64)
-    sampler = TokenSampler(settings, policy.renderer, rows, uniforms, tuning, policy.model.device)
-    with policy.autocast(keep_casts=True):
-        cache, logits, _ = backend.prefill([prompts[i] for i in indices], len(rollouts), limit)
-        cache.reserve(limit * 4 // 5)  # so that the last growth is counted
-        cache.reserve(limit)
-        for _ in range(min(2, limit)):
-            sampler.add_tokens(logits.float())
-            cache.advance(sampler.rows)
-            logits = backend.decode(cache, sampler.newest)
+        rows = min(groups * size, limits.rows_of_a_wave(length))
+        return policy.memory.estimate_sampling(length, rows)
+    pool = PagePool(limits.pages, backend.head.tuning.page_size)
+    scheduler = Scheduler(pool, limits.rows)
+    for group in range(groups):
+        prompt = Prompt(id=group, tokens=(_FIRST_TOKEN + group,) * length)
+        owner = OpenRequest(Request(prompt), Reply(), backend)
+        for row in range(size):
+            scheduler.add(Sequence(owner, (0, group * size + row), limit, 1.0, np.zeros(limit)))
+    prefills = scheduler.admit(ahead=False)
+    draw = Draw(config.sampling, policy.renderer, policy.model.device, looks_at_values=False)
+    runner = ModelRunner(backend, draw, limits)
+    growth = len(scheduler.running) * (pool.pages_for(length + limit) - pool.pages_for(length))
+    runner.cache.reserve(pool.highest + 1 + growth, pool.capacity + 1)
+    with backend.autocast(keep_casts=True):
+        sequences, _ = runner.prefill(prefills)
+        for sequence in sequences:
+            sequence.tokens.append(_FIRST_TOKEN)
+        batch = runner.batch_of(sequences, steps=1)
+        if backend.head.tuning.is_gpu:  # where the kernel gathers no pages
+            batch = batch._replace(tables=batch.tables[:, :1], lengths=batch.lengths * 0)
+        else:
+            width = pool.pages_for(length + limit)
+            batch = batch._replace(tables=batch.tables[:, :1].repeat(1, width))
+        runner.decoding_step(batch)
     return 0
 
 

@@ -1,5 +1,6 @@
 """Servers that die, hang or forget in the middle of a run, and runs that die beside theirs."""
 
+import shutil
 import time
 
 import httpx
@@ -7,6 +8,8 @@ import psutil
 import pytest
 
 from tests.support.commands import Run, command, refusal, start
+from tests.support.episodes import GAME
+from tests.support.ranks import STRATEGIES
 from tests.support.vllm.servers import own_server, servers_of
 
 pytestmark = pytest.mark.slow
@@ -20,6 +23,24 @@ def f(completion_ids, trainer_state, **_):
         for process in servers_of(psutil.Process())[1:]:
             process.kill() if trainer_state.global_step == 1 else process.suspend()
     return [sum(token % 2 for token in ids) / len(ids) for ids in completion_ids]
+"""
+KILLER = """
+import time, psutil
+from pathlib import Path
+from lever_grpo.runtime import ranks
+from tests.support.episodes import Echo
+
+class Killer(Echo):
+    def on_reply(self, messages):
+        mark = Path(__file__).with_name("killed")
+        if ranks.rank() == 1 and not mark.exists():
+            mark.touch()
+            time.sleep(3)  # until rank 0 has played its share
+            for process in psutil.process_iter(["cmdline"]):
+                line = " ".join(process.info["cmdline"] or ())
+                if "guard.py" in line and str(mark.parent) in line:
+                    [child.kill() for child in process.children(recursive=True)]
+        return super().on_reply(messages)
 """
 
 
@@ -48,6 +69,18 @@ def test_the_server_does_not_outlive_a_killed_run(train, task, proxy, tmp_path):
     assert [*tmp_path.glob("weights/*/*/adapter_config.json")]
     train(*task, *proxy.overrides, weights, "grpo.max_steps=1")
     assert [*tmp_path.glob("weights/*")] == []
+
+
+def test_our_own_server_is_restarted_for_a_rank_that_still_waits(served_model, pair, tmp_path):
+    (tmp_path / "own.py").write_text(KILLER)
+    settings = (*GAME, f"environment.factory={tmp_path}/own.py:Killer", "logger=none")
+    settings += ("grpo.prompts_per_step=2", "grpo.max_steps=1", "doctor.enabled=false")
+    server = (*own_server(tmp_path), f"model.name={shutil.copytree(served_model, tmp_path / 'm')}")
+    ranks = (*STRATEGIES["ddp"].split(), "trainer.accelerator=cpu", *server)
+    status, output = pair.run("train", *settings, *ranks, f"hydra.run.dir={tmp_path}/run")
+    assert status == 0, output
+    assert output.count("no longer has the weights. Starting it again") == 1
+    assert Run(tmp_path / "run").curve("logprob_gap")[0] < 1e-4
 
 
 def training_requests(proxy):
@@ -93,7 +126,9 @@ def test_after_the_wait_the_run_saves_and_stops(task, proxy, tmp_path, staleness
     assert len(httpx.get(f"{proxy.url}/v1/models", trust_env=False).json()["data"]) == 1
 
 
-def test_a_server_that_shares_the_device_sleeps_whenever_it_is_not_sampling(train, task, proxy):
+def test_a_server_that_shares_the_device_wakes_once_for_all_turns_of_a_step(
+    train, served_model, proxy, monkeypatch
+):
     def play_sleep(route, body):
         if route == "/is_sleeping":
             return 200, {"is_sleeping": states[-1] == "asleep"}
@@ -106,8 +141,13 @@ def test_a_server_that_shares_the_device_sleeps_whenever_it_is_not_sampling(trai
     def allow_sleep(route, reply):
         reply.get("vllm_config", {}).get("model_config", {}).update(enable_sleep_mode=True)
 
+    freed = []
     states, proxy.before, proxy.after = ["awake"], play_sleep, allow_sleep
-    run = train(*task, *proxy.overrides, "sampler.sleep=true")
+    settings = ("sampler.sleep=true", "grpo.max_steps=3", "grpo.prompts_per_step=1")
+    monkeypatch.setattr("torch.cuda.empty_cache", lambda: freed.append(states[-1]))
+    run = train(*GAME, f"model.name={served_model}", *proxy.overrides, *settings)
     assert not run.findings("stop")
     assert states == ["awake", "asleep"] * (len(states) // 2) + ["awake"]
-    assert states.count("asleep") > 3
+    # Three steps, four evaluations, and the doctor's: three before training and three later.
+    assert states.count("asleep") == 1 + 13
+    assert freed.count("asleep") == 13  # the trainer makes room before each

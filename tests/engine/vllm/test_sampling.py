@@ -1,5 +1,6 @@
 """The server's rollouts against the local sampler's and the trainer's."""
 
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -48,6 +49,7 @@ def test_every_tokens_log_prob_is_the_trainers(served_model, server_url, setting
     [
         "sampling.max_new_tokens=20 sampling.presence_penalty=2",
         "sampling.max_new_tokens=20 sampling.frequency_penalty=-0.5",
+        "sampling.stop=[a,e,o,i]",
         "sampling.stop=[a,e,o,i,t,s]",
         "sampling.stop=[a,e,o,i,t,s] sampling.min_new_tokens=7",
     ],
@@ -65,6 +67,15 @@ def test_the_narrowest_cut_leaves_the_greedy_rollout(served_model, server_url, s
     with both_samplers(served_model, server_url, setting) as (actor, runner):
         groups = runner.rollouts(prompts := prompts_of(actor), 2, range(4))
     assert groups == [[rollout] * 2 for rollout in actor.greedy(prompts)]
+
+
+def test_scoring_takes_one_request_for_each_rollout(served_model, proxy):
+    with both_samplers(served_model, proxy.url) as (actor, runner):
+        rollouts = actor.greedy(prompts := prompts_of(actor))
+        scores = runner.sampler.score(prompts, rollouts)
+    assert sum("token_ids" in body for _, body in proxy.requests) == len(prompts)
+    for score, rollout in zip(scores, rollouts, strict=True):
+        assert score == pytest.approx(rollout.log_probs, abs=1e-3)
 
 
 def test_the_least_length_holds(served_model, server_url):
@@ -103,17 +114,26 @@ def test_images_and_a_clip_arrive(vision_server, tmp_path, setting):
 
 
 def test_a_vision_adapter_gets_images_and_clips_apart(vision_server, tmp_path):
+    def arrive(route, body):
+        if "token_ids" in body:
+            in_server.append(*body["features"]["kwargs_data"])
+            together.append({*in_server})
+            time.sleep(0.2)
+
+    def leave(route, reply):
+        if "choices" in reply:
+            in_server.pop()
+
     image = {"images": [vision.write_image(tmp_path / "a.png")]}
     clip = {"video": vision.write_video(tmp_path / "a.mp4", [vision.noise(0, (64, 64))] * 8)}
-    settings = ("tune_mm_mlp=true", "sampling.batch_size=1")
+    in_server, together = [], []
     with (
         Proxy(vision_server[1]) as proxy,
-        both_samplers(vision_server[0], proxy.url, *settings) as (actor, runner),
+        both_samplers(vision_server[0], proxy.url, "tune_mm_mlp=true") as (actor, runner),
     ):
-        prompts = [vision.prompt_of(actor.policy, **columns) for columns in (image, clip) * 2]
-        runner.greedy(prompts)
-    sent = [body["token_ids"] for _, body in proxy.requests if "token_ids" in body]
-    assert sent[0] == sent[1] != sent[2] == sent[3]
+        proxy.before, proxy.after = arrive, leave
+        runner.greedy([vision.prompt_of(actor.policy, **columns) for columns in (image, clip) * 2])
+    assert together == [{"image"}, {"video"}] * 2
 
 
 def test_a_server_that_normalises_pixels_itself_is_refused(vision_server):

@@ -8,6 +8,9 @@ import httpx
 import pytest
 
 import lever_grpo
+from lever_grpo.core.seeds import derive_seed
+from lever_grpo.engine.vllm import completions
+from lever_grpo.engine.vllm.sampler import VllmSampler
 from tests.support.commands import Run, command, finish, read_lines, start
 from tests.support.episodes import GAME
 from tests.support.ranks import STRATEGIES
@@ -49,13 +52,36 @@ def test_it_learns_and_leaves_nothing_behind(train, task, proxy, tmp_path, weigh
     assert [*tmp_path.iterdir()] == []
 
 
-def test_a_higher_staleness_sends_the_weights_less_often(train, task, proxy):
-    settings = ("sampler.max_staleness=3", "grpo.max_steps=9", "doctor.enabled=false")
+def test_a_higher_staleness_samples_further_ahead_with_each_steps_weights(train, task, proxy):
+    settings = ("sampler.max_staleness=3", "grpo.max_steps=6", "doctor.enabled=false")
     run = train(*task, *proxy.overrides, *settings)
-    assert run.curve("staleness") == [0, 1, 2, 3, 1, 2, 3, 1, 2]
+    assert run.curve("staleness") == [0, 1, 2, 3, 3, 3]
     sent = [body["lora_name"] for route, body in proxy.requests if route == "/v1/load_lora_adapter"]
     # The last two are for validation, and for the test of the weights that it chose.
-    assert [int(name.split("-")[-1]) for name in sent] == [0, 3, 6, 9, 10]
+    assert [int(name.split("-")[-1]) for name in sent] == [*range(8)]
+
+
+def test_a_long_answer_goes_on_under_the_new_weights(train, task, proxy, monkeypatch):
+    def slow_down(route, body):
+        """Keep a later step's first chunk in the server until the weights are about to change."""
+        if body.get("sampling_params", {}).get("seed") == derive_seed(0, "sample", (1, 0), 0):
+            assert updating.wait(timeout=60)
+
+    def update_weights(sampler, weights, version):
+        if version == 1:
+            threading.Timer(0.5, updating.set).start()
+        update(sampler, weights, version)
+
+    updating, update = threading.Event(), VllmSampler.update_weights
+    monkeypatch.setattr(completions, "_CHUNK_TOKENS", 3)
+    monkeypatch.setattr(VllmSampler, "update_weights", update_weights)
+    proxy.before = slow_down
+    settings = ("sampling.min_new_tokens=8", "grpo.prompts_per_step=1", "doctor.enabled=false")
+    settings += ("sampler.max_staleness=1", "grpo.max_steps=2", "seed=0")
+    run = train(*task, *proxy.overrides, *settings)
+    assert run.curve("length/mean") == [8, 8]
+    assert run.curve("staleness/max") == [0, 1]
+    assert run.curve("staleness") == [0, 3 / 8]
 
 
 def test_the_next_step_is_sampled_during_the_update_and_rewards_stay_on_the_main_thread(
@@ -153,6 +179,23 @@ def test_two_ranks_take_one_processs_steps(train, task, proxy, pair, tmp_path, s
     for key in ("reward/mean", "grad_norm", "logprob_gap"):
         assert Run(tmp_path).curve(key) == pytest.approx(single.curve(key), rel=0.01, abs=1e-5)
     assert Run(tmp_path).findings().keys() == single.findings().keys()
+
+
+def test_each_rank_plays_its_share_of_the_episodes(served_model, proxy, pair, tmp_path):
+    (tmp_path / "own.py").write_text(
+        "import os\nfrom tests.support.episodes import Echo\nclass Noting(Echo):\n"
+        "    def get_reward(self):\n"
+        f"        open(f'{tmp_path}/{{os.getpid()}}.pid', 'a').write('.')\n"
+        "        return super().get_reward()\n"
+    )
+    settings = (*GAME, f"environment.factory={tmp_path}/own.py:Noting", "grpo.prompts_per_step=2")
+    settings += (f"model.name={served_model}", *proxy.overrides, "grpo.max_steps=1", "logger=none")
+    ranks = (*STRATEGIES["ddp"].split(), "trainer.accelerator=cpu", "doctor.enabled=false")
+    status, output = pair.run("train", *settings, *ranks, f"hydra.run.dir={tmp_path}/run")
+    assert status == 0, output
+    first, second = (len(file.read_text()) for file in tmp_path.glob("*.pid"))
+    assert first == second >= 4
+    assert Run(tmp_path / "run").curve("logprob_gap")[0] < 1e-4
 
 
 def test_episodes_of_several_turns(train, served_model, proxy):

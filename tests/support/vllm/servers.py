@@ -53,7 +53,7 @@ def running_server(model, folder, has_media=False):
         return
     settings = composed("experiment=custom", *own_server(folder)).sampler
     arguments = ["--max-loras", "2", "--no-enable-chunked-prefill"]  # chunks crash it on a CPU
-    process = ServerProcess(settings, needs, arguments, folder / "vllm.log")
+    process = ServerProcess(settings, needs, arguments, folder / "vllm.log", key=None)
     try:
         process.start()
         while not _is_up(process.url):

@@ -50,6 +50,8 @@ class StandIn(JsonServer):
             return 400, "the prompt is longer than the maximum model length"
         if route == _GENERATE and body["sampling_params"].get("temperature", 1) > 2:
             return 400, "temperature must be in [0, 2]"
+        if route == _GENERATE and len(body["sampling_params"].get("stop", ())) > 4:
+            return 400, "too many stop strings"
         if method == "GET":
             return 200, routes[route]()
         with self.lock:

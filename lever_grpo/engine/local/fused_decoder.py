@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lever_grpo.models.packed_linear import Linear
-from lever_grpo.policies.language.decoding.kv_cache import KVCache
+from lever_grpo.policies.language.packed_backend import Layout
 
 _FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
 _PROJECTIONS = {
@@ -21,36 +21,37 @@ _PROJECTIONS = {
 }
 
 
-def can_fuse(text_model: Any, linears: Mapping[nn.Module, Linear]) -> bool:
+def can_fuse(text_model: Any, linears: Mapping[nn.Module, object]) -> bool:
     """Say whether `FusedDecoder` computes this model, given copies of these linear layers."""
     model_class = type(text_model)
     return (
         model_class.__module__.startswith("transformers.models.")  # and not a model's own code
         and model_class.__name__.removesuffix("Model") in _FAMILIES
         and text_model.config.hidden_act == "silu"
-        and all(part in linears for layer in text_model.layers for part in _projections(layer))
+        and all(
+            isinstance(linears.get(part), Linear)
+            for layer in text_model.layers
+            for part in _projections(layer)
+        )
     )
 
 
 class FusedDecoder:
     """Runs tokens through the layers, as the text model's forward would."""
 
-    def __init__(
-        self, text_model: Any, linears: Mapping[nn.Module, Linear], windows: list[int | None]
-    ) -> None:
+    def __init__(self, text_model: Any, linears: Mapping[nn.Module, Linear]) -> None:
         self.rotary, self.norm = text_model.rotary_emb, text_model.norm
         self.layers = [
-            _FusedLayer(index, layer, linears, windows[index])
-            for index, layer in enumerate(text_model.layers)
+            _FusedLayer(index, layer, linears) for index, layer in enumerate(text_model.layers)
         ]
 
-    def __call__(self, hidden: Tensor, positions: Tensor, cache: KVCache) -> Tensor:
+    def __call__(self, hidden: Tensor, positions: Tensor, layout: Layout) -> Tensor:
         """Return the last hidden states, [n, hidden], from the embeddings and positions, [1, n]."""
         cos, sin = (values[0, :, None] for values in self.rotary(hidden, positions))  # [n, 1, d]
         first, second = sin.chunk(2, dim=-1)
         signed_sin = torch.cat([-first, second], dim=-1)  # so that a roll can rotate the halves
         for layer in self.layers:
-            hidden = layer(hidden, cos, signed_sin, cache)
+            hidden = layer(hidden, cos, signed_sin, layout)
         normed: Tensor = self.norm(hidden)
         return normed
 
@@ -58,11 +59,9 @@ class FusedDecoder:
 class _FusedLayer:
     """One decoder layer, with all that it reads of the module looked up beforehand."""
 
-    def __init__(
-        self, index: int, layer: Any, linears: Mapping[nn.Module, Linear], window: int | None
-    ) -> None:
+    def __init__(self, index: int, layer: Any, linears: Mapping[nn.Module, Linear]) -> None:
         attention = layer.self_attn
-        self.index, self.window = index, window
+        self.index = index
         self.scale, self.head_size = attention.scaling, attention.head_dim
         self.q, self.k, self.v, self.o, self.gate, self.up, self.down = (
             linears[part] for part in _projections(layer)
@@ -75,7 +74,7 @@ class _FusedLayer:
             for norm in (layer.input_layernorm, layer.post_attention_layernorm)
         )
 
-    def __call__(self, hidden: Tensor, cos: Tensor, signed_sin: Tensor, cache: KVCache) -> Tensor:
+    def __call__(self, hidden: Tensor, cos: Tensor, signed_sin: Tensor, layout: Layout) -> Tensor:
         normed = torch.rms_norm(hidden, *self.before_attention)
         by_head = len(hidden), -1, self.head_size
         query, key, value = (linear(normed).view(by_head) for linear in (self.q, self.k, self.v))
@@ -84,7 +83,7 @@ class _FusedLayer:
         both = torch.cat([query, key], dim=1)
         both = both.roll(self.head_size // 2, -1).mul_(signed_sin).addcmul_(both, cos)
         query, key = both.tensor_split([query.shape[1]], dim=1)
-        attended = cache.attend(self.index, query, key, value, self.scale, self.window)
+        attended = layout.attend(self.index, query, key, value, self.scale)
         hidden = self.o.plus(attended.flatten(1), hidden)
         normed = torch.rms_norm(hidden, *self.before_mlp)
         return self.down.plus(self.up.times(normed, self.gate.silu(normed)), hidden)

@@ -1,0 +1,115 @@
+"""The check that decides in every run between the two ways to run a language model."""
+
+from typing import Any
+
+import torch
+from PIL import Image
+
+from lever_grpo.data.chat.conversations import chat_row
+from lever_grpo.data.pictures import picture_of
+from lever_grpo.models.onednn_linear import use_onednn
+from lever_grpo.policies.language.attention import attention_windows
+from lever_grpo.policies.language.backend import Backend
+from lever_grpo.policies.language.head import Head
+from lever_grpo.policies.language.hf_backend import HFBackend
+from lever_grpo.policies.language.packed_backend import ATTENTION, PackedBackend
+from lever_grpo.rendering.renderer import Renderer
+from lever_grpo.rendering.tokens import Rendered
+from lever_grpo.runtime import console
+
+_MODEL_ERRORS = (RuntimeError, TypeError, ValueError, IndexError, AttributeError, KeyError)
+
+
+def choose_backend(head: Head, renderer: Renderer, attention: str, dtype: torch.dtype) -> Backend:
+    """Return the fast backend if it gives the model's own log-probs, or else the plain one."""
+    model = head.model
+    plain = HFBackend(head, renderer, dtype)
+    original_attention = model.config._attn_implementation
+    reason = _reason_for_plain(model, renderer, attention)
+    if reason is None:
+        packed = PackedBackend(head, renderer, dtype)
+        reason = _disagreement(packed, plain)
+    if reason is None:
+        console.say("Taking the fast path: each prompt is computed once for its group.")
+        use_onednn(model)
+        return packed
+    if model.config._attn_implementation != original_attention:
+        model.set_attn_implementation(original_attention)
+    console.say(f"Taking the plain, slower path: {reason}.")
+    plain.chunks_head = _head_is_right(plain)
+    return plain
+
+
+def assume_backend(head: Head, renderer: Renderer, attention: str, dtype: torch.dtype) -> Backend:
+    """Return the backend that `choose_backend` would, for a model that has no weights to check."""
+    if _reason_for_plain(head.model, renderer, attention) is None:
+        head.model.set_attn_implementation(ATTENTION)
+        return PackedBackend(head, renderer, dtype)
+    plain = HFBackend(head, renderer, dtype)
+    plain.chunks_head = True
+    return plain
+
+
+def tolerance_for(dtype: torch.dtype) -> float:
+    """Return the mean gap in log-prob within which a fast path counts as the model's own."""
+    return 1e-3 if dtype == torch.float32 else 0.15
+
+
+def probe_prompts(renderer: Renderer) -> list[Rendered]:
+    """Make two short prompts that begin alike. For a vision model, the first has an image."""
+    a, b, c, *rest = [token for token in range(5, 14) if token not in renderer.placeholder_ids]
+    prompts = [Rendered(tokens=(a, b, *rest)), Rendered(tokens=(a, b, c))]
+    if renderer.processor:
+        image = picture_of(Image.linear_gradient("L").resize((112, 56)))
+        row = chat_row("What is this?", media=(image,))
+        prompts[0] = renderer.render(row.prompt, row.media)
+    return prompts
+
+
+def _reason_for_plain(model: Any, renderer: Renderer, attention: str) -> str | None:
+    """Say why a model can't take the fast path, as far as can be told without running it."""
+    if attention != "shared":
+        return f"execution.attention={attention}"
+    if attention_windows(model.config) is None:
+        return "the model has layers other than full and sliding-window attention"
+    if renderer.processor and not renderer.processor.family.supports_packing:
+        return "the fast one does not know this model's vision parts"
+    return None
+
+
+@torch.no_grad()
+def _head_is_right(plain: HFBackend) -> bool:
+    """Say whether the model's hidden states, put through `Head`, give its own log-probs."""
+    prompt = probe_prompts(plain.renderer)[1]
+    results = []
+    for plain.chunks_head in (False, True):
+        try:
+            with plain.autocast():
+                results.append(plain.compute_logprobs([prompt], [[prompt.tokens]], 1.0).log_probs)
+        except _MODEL_ERRORS:
+            return False
+    return bool((results[0] - results[1]).abs().mean() < tolerance_for(plain.compute_dtype))
+
+
+@torch.no_grad()
+def _disagreement(packed: PackedBackend, plain: HFBackend) -> str | None:
+    """Say how the backends differ on a few tokens, or return None if they agree.
+
+    The model is left with the packed backend's attention.
+    """
+    prompts = probe_prompts(packed.renderer)
+    text = prompts[1].tokens
+    completions = [[(*text, text[0]), (*text[::-1], text[1])] for _ in prompts]
+    with packed.autocast():
+        truth = plain.compute_logprobs(prompts, completions, 1.0).log_probs
+        try:
+            packed.model.set_attn_implementation(ATTENTION)
+            computed = packed.compute_logprobs(prompts, completions, 1.0).log_probs
+        except torch.OutOfMemoryError:
+            raise
+        except _MODEL_ERRORS as error:
+            cause = str(error).splitlines()[0][:100]
+            return f"the model does not run with shared attention ({cause})"
+    gap = float((computed - truth).abs().mean())
+    is_rounding = gap < tolerance_for(packed.compute_dtype)
+    return None if is_rounding else f"its log-probs differ by {gap:.2g} under shared attention"

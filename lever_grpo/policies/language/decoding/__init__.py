@@ -1,1 +1,0 @@
-"""What the backends generate tokens with."""
