@@ -1,10 +1,10 @@
-"""The GPU tests, the memory table and the speed benchmark, in under 8 minutes and into one file.
+"""The GPU tests, the memory table and the speed benchmarks, in under 20 minutes and into one file.
 
     python -m benchmarks.gpu_check
 
 Nothing is downloaded. Each part has a deadline, at which it is stopped and what it has printed is
 kept. The time that a part leaves goes to the next. The exit status is 1 if a part failed or was
-stopped, except that the speed benchmark is meant to use up the time.
+stopped, except that the benchmark against TRL is meant to use up the time.
 """
 
 import argparse
@@ -43,26 +43,35 @@ def make_parts(scratch: Path, device: str, tiny: bool) -> dict[str, list[Part]]:
     """Return the parts of the check in their order, under the names that `--parts` takes."""
     pytest = ["-m", "pytest", "-v", "--tb=short", "--no-header", "-p", "no:cacheprovider"]
     selections = [["tests/test_gpu.py", "--deselect", _STRATEGY_TEST]]
+    selections += [] if tiny else [["tests/engine/local/test_gpu_path.py", "-k", "not rehearsal"]]
     selections += [[f"{_STRATEGY_TEST}[{case}]"] for case in ([] if tiny else _STRATEGY_CASES)]
     tests = Part(
         "Tests",
-        "`tests/test_gpu.py`. Of the tests that start ranks, only these ran: "
+        "`tests/test_gpu.py` and the engine's. Of the tests that start ranks, only these ran: "
         f"{', '.join(_STRATEGY_CASES)}.",
         [
             [*pytest, f"--basetemp={scratch}/tests{i}", *selection]
             for i, selection in enumerate(selections)
         ],
-        deadline=0.35,
+        deadline=0.25,
     )
     size = ["--tiny"] if tiny else []
+    sampling = Part(
+        "Sampling",
+        "Whole steps on random weights. On an H100, the four rows should sample in at most 5.5, 8, "
+        "3.5 and 12 s, with no graph or compilation after the first step.",
+        [["-m", "benchmarks.sampling_speed", f"--out={scratch}/sampling", *size]],
+        deadline=0.7,
+        prints_markdown=True,
+    )
     memory = Part(
         "Memory",
-        "Random weights. Each row ran its largest sampling batch (the prompts, the cache at its "
-        "full size, and decoding steps against it) and its largest training pass, with torch's "
+        "Random weights. Each row ran its first prompts and a decoding step beside the "
+        "fullest cache, and its largest training pass, with torch's "
         "allocator held to the card. No answer was decoded in full, and prompts were text of the "
         "length that their media would have. The peaks leave out CUDA's own context.",
         [["-m", "benchmarks.gpu_memory", f"--device={device}", *size]],
-        deadline=0.65,
+        deadline=0.85,
         prints_markdown=True,
     )
     model = Part(
@@ -86,7 +95,7 @@ def make_parts(scratch: Path, device: str, tiny: bool) -> dict[str, list[Part]]:
         prints_markdown=True,
         may_run_out=True,
     )
-    return {"tests": [tests], "memory": [memory], "speed": [model, speed]}
+    return {"tests": [tests], "sampling": [sampling], "memory": [memory], "speed": [model, speed]}
 
 
 def run_part(part: Part, seconds: float, environment: dict[str, str]) -> tuple[str, bool]:
@@ -119,16 +128,21 @@ def run_part(part: Part, seconds: float, environment: dict[str, str]) -> tuple[s
                 failed = True
                 outputs.append(_code_block(errors.read()[-4000:]))
     status = "failed" if failed else "stopped at its deadline" if stopped else "passed"
-    if status == "passed" and _is_all_skipped("\n".join(outputs)):
-        status = "skipped"
+    if status == "passed":
+        status = _status_of_tests("\n".join(outputs))
     heading = f"## {part.title}: {status}, after {time.monotonic() - began:.0f} s"
     section = "\n\n".join(filter(None, [heading, part.method, *map(str.strip, outputs)]))
     return section, not failed and (part.may_run_out or not stopped)
 
 
-def _is_all_skipped(output: str) -> bool:
-    """Say whether pytest skipped tests and passed none, for which it still exits with 0."""
-    return bool(re.search(r"\d skipped", output)) and not re.search(r"\d passed", output)
+def _status_of_tests(output: str) -> str:
+    """Return "passed", unless pytest has skipped tests, for which it still exits with 0."""
+    passed, skipped = (
+        sum(map(int, re.findall(rf"(\d+) {x}", output))) for x in ("passed", "skipped")
+    )
+    if not skipped:
+        return "passed"
+    return f"{skipped} skipped and not checked, {passed} passed" if passed else "skipped"
 
 
 def _wait(processes: list[subprocess.Popen], deadline: float) -> list[subprocess.Popen]:
@@ -154,8 +168,8 @@ def main() -> None:
     began = time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--report", type=Path, default=Path("outputs/gpu-check.md"))
-    parser.add_argument("--seconds", type=float, default=460, help="for all parts together")
-    parser.add_argument("--parts", nargs="+", choices=["tests", "memory", "speed"])
+    parser.add_argument("--seconds", type=float, default=1150, help="for all parts together")
+    parser.add_argument("--parts", nargs="+", choices=["tests", "sampling", "memory", "speed"])
     parser.add_argument("--device", choices=["cuda:0", "cpu"], default="cuda:0")
     parser.add_argument("--tiny", action="store_true", help="tiny models, to try this script out")
     args = parser.parse_args()

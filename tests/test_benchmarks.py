@@ -71,6 +71,7 @@ def test_a_fast_path_that_needs_a_tenth_more_is_flagged(seconds, gigabytes, flag
     ("ending", "status", "passes"),
     [
         ("pass", "passed", True),
+        ("print('3 passed, 2 skipped')", "2 skipped and not checked, 3 passed", True),
         ("raise ValueError('the reason')", "failed", False),
         ("import time; time.sleep(60)", "stopped at its deadline", False),
     ],
@@ -95,6 +96,8 @@ def test_the_gpu_check_writes_every_part_into_one_file(tmp_path):
     process = run_gpu_check("--device=cpu", "--tiny", "--report", tmp_path / "report.md")
     report = (tmp_path / "report.md").read_text()
     assert "## Tests: skipped" in report
+    assert "## Sampling: passed" in report, report
+    assert "| the same, sampler.max_staleness=3 | 0." in report
     assert "## Speed: passed" in report
     assert "s sampling" in report
     assert "## Memory: passed" in report, report

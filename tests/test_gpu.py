@@ -18,6 +18,9 @@ from tests.support.ranks import STRATEGIES
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 GPU = "trainer=gpu"
+# A tiny random model's adapter learns the letters only of answers this short.
+LEARNABLE = ("sampling.max_new_tokens=2", "grpo.group_size=16")
+ADAPTER = "lora.r=8 lora.targets=all-linear"
 TOLERANCES = [("float32", 2e-3), ("bfloat16", 0.15)]
 
 
@@ -90,16 +93,17 @@ def test_gradients_are_finite_at_lengths_of_64_modulo_128(attention, tmp_path):
         assert values.any()
 
 
-@pytest.mark.parametrize("more", ["lora.r=8", "lora.r=0"])
+@pytest.mark.parametrize("more", [ADAPTER, "lora.r=0"])
 def test_a_chat_model_learns_in_float16(train, chat_task, more):
-    assert_learned(train(*chat_task, GPU, "model.dtype=float16", more, "grpo.max_steps=40"))
+    settings = (*LEARNABLE, *more.split(), "model.dtype=float16", "grpo.max_steps=40")
+    assert_learned(train(*chat_task, GPU, *settings))
 
 
 def test_a_chat_model_learns_on_a_base_of_4_bits(train, chat_task, tmp_path):
     pytest.importorskip("bitsandbytes")
     model = models.save_chat(tmp_path, hidden_size=64, head_dim=16)  # whole blocks of 64 weights
     settings = (f"model.name={model}", "model.quantization=nf4", "grpo.max_steps=40")
-    assert_learned(train(*chat_task, GPU, *settings))
+    assert_learned(train(*chat_task, GPU, *LEARNABLE, *ADAPTER.split(), *settings))
 
 
 def test_a_run_stays_within_a_small_memory_limit(train, chat_task, tmp_path):
@@ -118,11 +122,11 @@ def test_a_run_stays_within_a_small_memory_limit(train, chat_task, tmp_path):
     assert all(norm > 0 for norm in run.curve("grad_norm"))
 
 
-@pytest.mark.parametrize("more", ["lora.r=8", "lora.r=0 execution.gradient_checkpointing=true"])
+@pytest.mark.parametrize("more", [ADAPTER, "lora.r=0 execution.gradient_checkpointing=true"])
 def test_a_chat_model_learns_in_bfloat16_resumes_and_predicts(
     train, chat_task, chat_files, more, tmp_path
 ):
-    run = train(*chat_task, GPU, *more.split(), "sft.max_steps=1", "grpo.max_steps=5")
+    run = train(*chat_task, GPU, *LEARNABLE, *more.split(), "sft.max_steps=1", "grpo.max_steps=5")
     command("train", f"resume={run.path}", GPU, "grpo.max_steps=40")
     assert_learned(run)
     files = (f"input={chat_files}/rest.jsonl", f"output={tmp_path}/out.jsonl")
@@ -131,6 +135,7 @@ def test_a_chat_model_learns_in_bfloat16_resumes_and_predicts(
 
 
 def test_the_selector_learns(train, text_task):
+    pytest.importorskip("openai")  # for its reader
     online = ("rce.epochs=2", "rce.lr=1e-3", "grpo.lr=3e-3", "grpo.online_steps=10")
     scores = train(*text_task, GPU, *online).summary["eval"]
     assert scores["grpo"]["accuracy"] > scores["similarity"]["accuracy"] + 0.3
@@ -148,7 +153,8 @@ def test_each_strategy_learns_in_bfloat16_and_resumes(chat_task, strategy, lora,
     if "deepspeed" in STRATEGIES[strategy] and not importlib.util.find_spec("deepspeed"):
         pytest.skip("deepspeed is not installed")
     devices = (*STRATEGIES[strategy].split(), f"trainer.devices={torch.cuda.device_count()}")
-    settings = (*chat_task, *devices, lora, "sft.max_steps=1", "logger=none")
+    lora = ADAPTER if lora == "lora.r=8" else lora
+    settings = (*chat_task, *devices, *LEARNABLE, *lora.split(), "sft.max_steps=1", "logger=none")
     finish(start("train", *settings, "grpo.max_steps=5", f"hydra.run.dir={tmp_path}"))
     finish(start("train", f"resume={tmp_path}", "grpo.max_steps=40"))
     assert_learned(Run(tmp_path))

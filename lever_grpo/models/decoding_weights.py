@@ -98,10 +98,13 @@ class LiveWeights(DecodingWeights):
     def in_use(self, steps: int) -> AbstractContextManager[Forwards]:
         forwards: dict[nn.Module, Callable[..., Any]] = {}
         for layer in self._layers():
-            if not _is_plain_lora(layer):
-                if not is_quantized(layer) and layer.weight.dtype != self.dtype:
-                    forwards[layer] = LoweredLinear(layer, self.dtype)
-            elif self.joins and layer.base_layer.weight.dtype == self.dtype:
+            base = layer.base_layer if _is_plain_lora(layer) else layer
+            if is_quantized(base):
+                continue
+            is_lowered = base.weight.dtype == self.dtype
+            if base is layer and not is_lowered:
+                forwards[layer] = LoweredLinear(layer, self.dtype)
+            elif base is not layer and is_lowered and self.joins:
                 forwards[layer] = self._adapter(layer)
         return replaced_forwards(forwards)
 

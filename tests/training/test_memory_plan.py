@@ -208,6 +208,7 @@ def test_a_resume_keeps_the_shrunken_batches(train, chat_task, small_device, mon
         runs.append(train(*chat_task, "doctor.enabled=false", f"grpo.max_steps={steps}"))
     monkeypatch.undo()
     command("train", f"resume={runs[1].path}", "grpo.max_steps=4")
+    assert runs[1].curve("engine/decode_steps") == runs[0].curve("engine/decode_steps")
     assert runs[1].last_weights().equal(runs[0].last_weights())
 
 

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from bisect import insort
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +22,7 @@ Record = Callable[[list[Sequence], Drawn], None]  # adds tokens to sequences, an
 class Decoder(ABC):
     """Holds unfinished sequences, and generates their tokens."""
 
+    limits: SamplingLimits
     keeps_casts = False  # whether autocast should keep the weights that it lowers during a step
 
     @abstractmethod
@@ -53,6 +53,7 @@ class PagedDecoder(Decoder):
 
     def __init__(self, runner: ModelRunner) -> None:
         self.runner = runner
+        self.limits = runner.limits
         self.release()
 
     def add(self, sequence: Sequence) -> None:
@@ -80,9 +81,9 @@ class PagedDecoder(Decoder):
         self.scheduler.note_new_weights()
 
     def release(self) -> None:
-        limits, cache = self.runner.limits, self.runner.cache
-        self.scheduler = Scheduler(PagePool(limits.pages, cache.page_size), limits.rows)
-        cache.release()
+        pool = PagePool(self.limits.pages, self.runner.cache.page_size)
+        self.scheduler = Scheduler(pool, self.limits.rows)
+        self.runner.cache.release()
 
     def _reserve(self) -> None:
         pool = self.scheduler.pool
@@ -125,7 +126,7 @@ class WaveDecoder(Decoder):
 
         for sequence in wave:
             sequence.restart()  # after a wave that ran out of memory
-        prompts: list[Any] = [sequence.owner.request.prompt for sequence in wave]
+        prompts = [sequence.owner.request.prompt for sequence in wave]
         self.backend.generate(prompts, max(sequence.limit for sequence in wave), choose)
         return steps - 1  # the first token comes from the prompts' pass
 

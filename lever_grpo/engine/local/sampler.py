@@ -9,15 +9,15 @@ import torch
 
 from lever_grpo.config.language import Decoding
 from lever_grpo.core.rollouts import Rollout
+from lever_grpo.engine.local.decoder_choice import choose_decoder
 from lever_grpo.engine.local.decoders import Decoder
-from lever_grpo.engine.local.draw import Draw, Drawn
-from lever_grpo.engine.local.paths import Path, choose_path
+from lever_grpo.engine.local.draw import Drawn
 from lever_grpo.engine.local.scheduler import TooLong
 from lever_grpo.engine.local.sequence import OpenRequest, Sequence
 from lever_grpo.engine.protocol import NamedWeights, Reply, Request, Sampler
 from lever_grpo.errors import UserError
 from lever_grpo.policies.language.backend import Backend
-from lever_grpo.policies.memory_plan import MemoryPlan, is_out_of_memory
+from lever_grpo.policies.memory_plan import MemoryPlan, SamplingLimits, is_out_of_memory
 from lever_grpo.rendering.tokens import Rendered
 from lever_grpo.runtime import console
 
@@ -45,7 +45,6 @@ class LocalSampler(Sampler[Rendered]):
         self.draws_from_policy = not settings.changes_probabilities
         self._open: dict[Reply, OpenRequest] = {}
         self._arrivals = itertools.count()
-        self._path: Path | None = None
         self._decoder: Decoder | None = None  # made at the first step
         self._awake: ExitStack | None = None
 
@@ -70,11 +69,13 @@ class LocalSampler(Sampler[Rendered]):
             for tokens in request.to_score
         ]
         owner.sequences = sampled + scored
-        for sequence in owner.unfinished() if self._decoder else ():
-            self._decoder.add(sequence)  # type: ignore[union-attr]
+        if self._decoder:
+            for sequence in owner.unfinished():
+                self._decoder.add(sequence)
         reply.add_done_callback(self._close)
         return reply
 
+    @torch.inference_mode(False)  # whose tensors could not be written to in a later step
     @torch.no_grad()
     def step(self, ahead: bool = False) -> bool:
         if not any(ahead or not owner.request.due for owner in self._open.values()):
@@ -109,35 +110,33 @@ class LocalSampler(Sampler[Rendered]):
         return request.due, next(self._arrivals)
 
     def _awake_decoder(self) -> Decoder:
-        if self._decoder is None:
-            self._decoder = self._new_decoder()
-            for owner in self._open.values():
-                for sequence in owner.unfinished():
-                    sequence.pages = []
-                    self._decoder.add(sequence)
+        """Return the decoder, ready to step. A new one takes over if the limits have changed."""
         if self._awake is None:
-            self._awake = ExitStack()
-            self._awake.enter_context(self._decoder.awake())
+            limits = self.memory.sampling_limits()
+            if self._decoder is None or self._decoder.limits != limits:
+                self._decoder = None  # so that its memory is free for the next
+                self._decoder = self._new_decoder(limits)
+            awake = ExitStack()
+            awake.enter_context(self._decoder.awake())
+            self._awake = awake
+        assert self._decoder is not None
         return self._decoder
 
-    def _new_decoder(self) -> Decoder:
-        """Make a decoder under the plan's present limits. The first one is tried out first."""
-        if self._path:
-            return self._path(self.memory.sampling_limits())
-        trial = LocalSampler(self.backend, self.settings, self.memory)
+    def _new_decoder(self, limits: SamplingLimits) -> Decoder:
+        """Return the fastest decoder that works, with all unfinished sequences in it."""
 
-        def answer(path: Path, requests: list[Request[Rendered]]) -> list[list[Rollout]]:
-            trial._path = path
-            trial._decoder = None
+        def answer(decoder: Decoder, requests: list[Request[Rendered]]) -> list[list[Rollout]]:
+            trial = LocalSampler(self.backend, self.settings, self.memory)
+            trial._decoder = decoder
             return trial.answer(requests)
 
-        is_gpu = self.backend.head.tuning.is_gpu
-        draw = Draw(self.settings, self.backend.renderer, self.backend.model.device, not is_gpu)
-        self._path = choose_path(self.backend, draw, self.records, self.compiles, answer)
-        # The trial's decoder has its graphs already.
-        return (
-            trial._decoder if trial._path is self._path and trial._decoder else self._new_decoder()
-        )
+        options = self.records, self.compiles
+        decoder = choose_decoder(self.backend, self.settings, limits, *options, answer)
+        for owner in self._open.values():
+            for sequence in owner.unfinished():
+                sequence.pages = []
+                decoder.add(sequence)
+        return decoder
 
     def _record(self, sequences: list[Sequence], drawn: Drawn) -> None:
         """Add each sequence's new tokens up to its end, and answer the requests that are done."""
@@ -174,8 +173,9 @@ class LocalSampler(Sampler[Rendered]):
     def _close(self, reply: Reply) -> None:
         """Forget a request that was answered, has failed or was cancelled, and free its pages."""
         owner = self._open.pop(reply)
-        for sequence in owner.unfinished() if self._decoder else ():
-            self._decoder.remove(sequence)  # type: ignore[union-attr]
+        if self._decoder:
+            for sequence in owner.unfinished():
+                self._decoder.remove(sequence)
         owner.sequences = []  # which refer back to it, and would keep its media's features alive
 
     def _refusal(self, sequence: Sequence) -> UserError:

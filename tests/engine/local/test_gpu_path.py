@@ -177,5 +177,5 @@ def test_a_fast_path_that_fails_or_is_wrong_is_left_with_one_sentence(
     actor, prompts = ending_actor(tmp_path, "model.dtype=float32"), uneven_prompts(5)
     assert gap_to_model(actor, prompts, actor.sample(prompts, 2, [0])) < 2e-3
     [said] = [line for line in capsys.readouterr().err.splitlines() if "more slowly" in line]
-    cause = "the log-probs differed" if "kernel" in lacking else "RuntimeError: planted."
+    cause = "the log-probs differed" if "kernel" in lacking else "planted."
     assert f"without {lacking}: {cause}" in said

@@ -12,7 +12,14 @@ from lever_grpo.engine.local.paged_attention import InPlaceAttention
 from lever_grpo.engine.local.scheduler import Scheduler
 from lever_grpo.models import tuning
 from tests.support import models, vision
-from tests.support.language import Actor, fix_logits, gap_to_model, perturbed, uneven_prompts
+from tests.support.language import (
+    Actor,
+    fix_logits,
+    gap_to_model,
+    gradient,
+    perturbed,
+    uneven_prompts,
+)
 
 WINDOWS = {"Llama": {}, "Mistral": {"sliding_window": 11}}
 
@@ -132,6 +139,14 @@ def test_a_live_adapter_keeps_an_update_that_merging_in_bfloat16_would_lose(chat
         )
         assert forwards[layer].weight.data_ptr() == base.data_ptr()  # there is no second copy
     assert base.equal(before)
+
+
+def test_sampling_may_begin_under_inference_mode(chat_model):
+    actor, prompts = perturbed(Actor(chat_model, "model.dtype=bfloat16")), uneven_prompts(5)
+    with torch.inference_mode():
+        groups = actor.sample(prompts, 2, [0])
+    assert actor.sample(prompts, 2, [0]) == groups
+    assert gradient(actor, actor.compute_logprobs(prompts, groups)).any()
 
 
 def test_a_draw_is_the_inverse_of_the_whole_running_sum():
