@@ -18,6 +18,7 @@ class DeviceTuning:
     min_pass_tokens: int  # below this, recomputing activations is faster than a smaller pass
     max_pass_tokens: int  # above this, a larger pass is no faster
     max_sampled_rows: int
+    max_rows_ahead: int  # when several steps are sampled at once, and most of their rows end early
     process_bytes: float  # Python and its libraries, or CUDA's context and workspaces
     usable_share: float  # of the memory; the allocator loses some of the rest between tensors
 
@@ -32,6 +33,7 @@ CPU = DeviceTuning(
     min_pass_tokens=256,
     max_pass_tokens=1280,
     max_sampled_rows=64,
+    max_rows_ahead=256,
     process_bytes=1.0e9,
     usable_share=0.9,
 )
@@ -45,6 +47,7 @@ GPU = DeviceTuning(
     min_pass_tokens=2048,
     max_pass_tokens=32768,
     max_sampled_rows=512,
+    max_rows_ahead=512,
     process_bytes=1.0e9,
     usable_share=0.9,
 )

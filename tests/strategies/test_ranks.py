@@ -151,6 +151,8 @@ def exported(run):
 
 def assert_close(distributed, single):
     for actual, expected in zip(distributed.untimed_steps(), single.untimed_steps(), strict=True):
+        if "engine/decode_steps" in actual:  # each rank decodes only its share
+            assert actual.pop("engine/decode_steps") <= expected.pop("engine/decode_steps")
         assert numbers(actual) == pytest.approx(numbers(expected), rel=5e-3, abs=1e-4)
     for stage in ("pretrain", "grpo"):
         actual, expected = gradients(distributed, stage), gradients(single, stage)
@@ -188,7 +190,8 @@ def test_zero_3_never_gathers_all_layers_for_a_training_pass(on_two, recipes, de
 
 @pytest.mark.parametrize("strategy", SHARDED)
 def test_sharded_bfloat16_resumes_exactly(on_two, recipes, strategy):
-    settings = (*recipes["full"], "model.dtype=bfloat16")
+    # The shorter run validates at its own end, which may be the best step.
+    settings = (*recipes["full"], "model.dtype=bfloat16", "checkpoint.metric=last")
     whole, half = (on_two(strategy, *settings, f"grpo.max_steps={steps}") for steps in (2, 1))
     resumed = on_two(strategy, f"resume={half.path}", "grpo.max_steps=2")
     assert resumed.untimed_steps() == whole.untimed_steps()

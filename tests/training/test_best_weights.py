@@ -122,7 +122,8 @@ def test_a_merged_export_behaves_in_plain_transformers_as_it_did_in_the_run(run,
         tokenizer.decode(inputs.input_ids[0]) == f"<|begin|>{expected}<|header|>assistant\n<think>"
     )
     written = model.generate(**inputs)[0, inputs.input_ids.shape[1] :]
-    assert lever_grpo.load(tmp_path).generate([chat]) == [tokenizer.decode(written)]
+    in_float32 = lever_grpo.load(tmp_path, "model.dtype=float32")  # as transformers has it
+    assert in_float32.generate([chat]) == [tokenizer.decode(written)]
 
     adapter = peft.AutoPeftModelForCausalLM.from_pretrained(run.path / "export")
     with adapter.disable_adapter():

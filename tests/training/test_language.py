@@ -143,7 +143,7 @@ def test_tied_groups_cost_no_pass_and_stay_in_the_denominator(train, task, monke
     [whole] = train(*settings, "kl.beta=1e-9").steps()
     rows.clear()
     [short] = train(*settings, "kl=none", "doctor.enabled=false").steps()
-    in_step = rows[3:]  # one pass checks the fast path, and two measure the memory of a token
+    in_step = rows[4:]  # two passes check the fast path and the engine, and two measure a token
     assert 0 < sum(in_step) == 16 * short["groups/live"] < 16
     assert short["grad_norm"] == pytest.approx(whole["grad_norm"], rel=1e-4)
 

@@ -37,7 +37,7 @@ def examples_of(steps):
 
 def test_it_learns_with_stale_tokens_corrected(train, chat_task):
     short = ("sampling.max_new_tokens=2", "grpo.group_size=16", "lora.targets=all-linear")
-    run = train(*chat_task, AHEAD, *short, "grpo.max_steps=40", "sampling.batch_size=512")
+    run = train(*chat_task, AHEAD, *short, "grpo.max_steps=40")
     rewards = run.curve("reward/mean")
     assert fmean(rewards[-5:]) > fmean(rewards[:5]) + 0.15
     assert max(run.curve("staleness/max")) == 3

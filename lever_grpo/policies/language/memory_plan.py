@@ -164,7 +164,8 @@ class LanguageMemoryPlan(MemoryPlan):
         costs, halvings = self.costs, self.halvings["sampling"]
         room = self._room("sampling")
         size = self.config.sampling.batch_size
-        most_rows = max((size or self.tuning.max_sampled_rows) >> halvings, 1)
+        usual = self.tuning.max_rows_ahead if self._samples_ahead else self.tuning.max_sampled_rows
+        most_rows = max((size or usual) >> halvings, 1)
 
         def rows_within(share: float, row: float) -> int:
             return most_rows if size else max(min(int(share * room / row), most_rows), 1)

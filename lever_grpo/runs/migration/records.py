@@ -19,6 +19,7 @@ _BEFORE = {
     "media": {"tiles": False},
     "grpo": {"kl_bias_correction": False},
     "optimizer": {"steps_unused": False},
+    "sampler": {"max_staleness": 0},
     "checkpoint": {"mode": "max", "confidence": 0.0},
 }
 # The same for settings that a config may leave out, so that today's runs can lack them too.
@@ -36,7 +37,7 @@ _CHANGED = (
 
 def migrated(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return a stored config, with a value for each setting that was added since it was written."""
-    before = _BEFORE | _BEFORE_IF_EARLIER if _is_earlier(stored) else _BEFORE
+    before = _merged(_BEFORE, _BEFORE_IF_EARLIER) if _is_earlier(stored) else _BEFORE
     settings = _merged(_merged(task_defaults(stored["task"]), before), stored)
     if settings["data"].pop(
         "legacy", _is_earlier(stored)
@@ -48,7 +49,7 @@ def migrated(stored: Mapping[str, Any]) -> dict[str, Any]:
 def earlier_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return an earlier release's value of each setting whose default has changed, by key."""
     settings = flatten(migrated(stored)) if _is_earlier(stored) else {}
-    changed = [*flatten(_BEFORE | _BEFORE_IF_EARLIER), *_CHANGED]
+    changed = [*flatten(_BEFORE), *flatten(_BEFORE_IF_EARLIER), *_CHANGED]
     return {key: value for key, value in settings.items() if key in changed}
 
 

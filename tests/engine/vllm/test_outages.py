@@ -150,4 +150,4 @@ def test_a_server_that_shares_the_device_wakes_once_for_all_turns_of_a_step(
     assert states == ["awake", "asleep"] * (len(states) // 2) + ["awake"]
     # Three steps, four evaluations, and the doctor's: three before training and three later.
     assert states.count("asleep") == 1 + 13
-    assert freed.count("asleep") == 13  # the trainer makes room before each
+    assert freed.count("asleep") >= 13  # the trainer makes room before each

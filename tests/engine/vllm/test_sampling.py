@@ -116,7 +116,7 @@ def test_images_and_a_clip_arrive(vision_server, tmp_path, setting):
 def test_a_vision_adapter_gets_images_and_clips_apart(vision_server, tmp_path):
     def arrive(route, body):
         if "token_ids" in body:
-            in_server.append(*body["features"]["kwargs_data"])
+            in_server.append(tuple(body["token_ids"]))
             together.append({*in_server})
             time.sleep(0.2)
 
@@ -133,7 +133,8 @@ def test_a_vision_adapter_gets_images_and_clips_apart(vision_server, tmp_path):
     ):
         proxy.before, proxy.after = arrive, leave
         runner.greedy([vision.prompt_of(actor.policy, **columns) for columns in (image, clip) * 2])
-    assert together == [{"image"}, {"video"}] * 2
+    assert list(map(len, together)) == [1] * 4
+    assert together[0] == together[2] != together[1] == together[3]
 
 
 def test_a_server_that_normalises_pixels_itself_is_refused(vision_server):

@@ -97,6 +97,7 @@ def test_a_head_that_we_get_wrong_sends_the_run_to_the_plain_path(chat_model, mo
 
 def test_each_prompt_is_computed_once_and_finished_rows_leave(chat_model):
     actor, counts = Actor(chat_model, "sampling.stop=[a,e,i]"), []
+    actor.greedy(prompts_of(actor))  # the engine's first use is checked
     embedding = actor.model.get_input_embeddings()
     embedding.register_forward_hook(lambda _, inputs, __: counts.append(inputs[0].numel()))
     [prompt] = prompts_of(actor, ["fix it"])
