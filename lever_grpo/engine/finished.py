@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lever_grpo.engine.protocol import SCORED_ACTIONS, Request, Sampler
+from lever_grpo.engine.protocol import Request, Sampler, first_action_probes
 from lever_grpo.errors import UserError
 from lever_grpo.policies.protocol import Policy
 from lever_grpo.runtime import ranks
@@ -32,9 +32,9 @@ def _difference(sampler: Sampler[Any], policy: Policy[Any], example: Any) -> str
     """Say how the server differs from the policy on one example, if it does beyond rounding."""
     if difference := sampler.difference([example]):
         return difference
-    [[rollout]] = sampler.answer([Request(example, seed=0)])
-    rollout = rollout.first(SCORED_ACTIONS)
-    ours = policy.compute_logprobs([example], [[rollout]], 1.0).log_probs.cpu()
-    gap = float((torch.tensor(sampler.score([example], [rollout])) - ours).abs().mean())
+    [rollouts] = sampler.answer([Request(example, seed=0)])
+    probes = [first_action_probes(rollouts)]
+    ours = policy.compute_logprobs([example], probes, 1.0).log_probs.flatten().cpu()
+    gap = float((torch.tensor(sampler.score([example], probes)) - ours).abs().mean())
     is_rounding = gap <= max(policy.logprob_tolerance, sampler.logprob_tolerance)
     return None if is_rounding else f"Its log-probs differ by {gap:.2g} for each token."

@@ -9,14 +9,14 @@ from typing import Generic, TypeVar
 
 from torch import Tensor
 
-from lever_grpo.core.rollouts import Rollout
+from lever_grpo.core.rollouts import GroupedRollouts, Rollout
 from lever_grpo.runtime import ranks
 
 P = TypeVar("P")
 NamedWeights = Iterable[tuple[str, Tensor]]  # each whole, and gathered only when it is reached
 Reply = Future[list[Rollout]]  # the sampled rollouts, and then the scored ones
 
-SCORED_ACTIONS = 8  # of a rollout that a server is checked on
+_PROBED_ACTIONS = 8
 
 
 @dataclass(frozen=True)
@@ -83,11 +83,15 @@ class Sampler(ABC, Generic[P]):
                 reply.cancel()
             self.rest()
 
-    def score(self, prompts: Sequence[P], rollouts: Sequence[Rollout]) -> list[list[float]]:
-        """Return the engine's log-probs of one rollout of each prompt, at temperature 1."""
-        pairs = zip(prompts, rollouts, strict=True)
-        requests = (Request(prompt, count=0, to_score=[x.actions]) for prompt, x in pairs)
-        return [list(scored.policy_log_probs) for [scored] in self.answer(requests)]
+    def score(self, prompts: Sequence[P], rollouts: GroupedRollouts) -> list[list[float]]:
+        """Return the engine's log-probs of each prompt's rollouts, end to end, at temperature 1."""
+        requests = (
+            Request(prompt, count=0, to_score=[rollout.actions for rollout in group])
+            for prompt, group in zip(prompts, rollouts, strict=True)
+        )
+        return [
+            [x for each in group for x in each.policy_log_probs] for group in self.answer(requests)
+        ]
 
     def difference(self, prompts: Sequence[P]) -> str | None:
         """Say how the engine's base model or its reading of these prompts is not the trainer's."""
@@ -119,3 +123,12 @@ class Sampler(ABC, Generic[P]):
     def awake(self) -> Iterator[None]:
         """Give the sampler its device within the block, if it shares one. Every rank calls it."""
         yield
+
+
+def first_action_probes(rollouts: Iterable[Rollout]) -> list[Rollout]:
+    """Return a few of these rollouts' actions as rollouts of one action each.
+
+    A server scores them in a single request, which is enough to compare its model with another.
+    """
+    actions = (action for rollout in rollouts for action in rollout.at_chosen(rollout.actions))
+    return [Rollout((action,)) for action in dict.fromkeys(actions)][:_PROBED_ACTIONS]

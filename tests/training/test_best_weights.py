@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import json
 import os
 from types import SimpleNamespace
 from unittest import mock
@@ -10,7 +11,6 @@ import peft
 import pytest
 import transformers
 
-import lever_grpo
 from lever_grpo import UserError
 from lever_grpo.core.estimates import summarise
 from lever_grpo.core.rollouts import Prediction
@@ -18,7 +18,7 @@ from lever_grpo.runs import checkpoints
 from lever_grpo.runs.checkpoint_metric import checkpoint_score
 from lever_grpo.training.best_weights import BestWeights
 from lever_grpo.training.module import StageModule
-from tests.support.commands import Run, command, composed, refusal
+from tests.support.commands import Run, command, composed, read_lines, refusal
 
 PEAKED = """
 def peaked(completion_ids, trainer_state):
@@ -122,8 +122,10 @@ def test_a_merged_export_behaves_in_plain_transformers_as_it_did_in_the_run(run,
         tokenizer.decode(inputs.input_ids[0]) == f"<|begin|>{expected}<|header|>assistant\n<think>"
     )
     written = model.generate(**inputs)[0, inputs.input_ids.shape[1] :]
-    in_float32 = lever_grpo.load(tmp_path, "model.dtype=float32")  # as transformers has it
-    assert in_float32.generate([chat]) == [tokenizer.decode(written)]
+    (tmp_path / "in.json").write_text(json.dumps([{"prompt": chat}]))
+    files = (f"input={tmp_path}/in.json", f"output={tmp_path}/out.jsonl")
+    command("predict", f"run={tmp_path}", *files, "model.dtype=float32")  # as transformers has it
+    assert read_lines(tmp_path / "out.jsonl")[0]["completion"] == tokenizer.decode(written)
 
     adapter = peft.AutoPeftModelForCausalLM.from_pretrained(run.path / "export")
     with adapter.disable_adapter():

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lever_grpo.core.rollouts import Rollout
 from lever_grpo.diagnostics.evidence import Probe, logprob_tolerance
 from lever_grpo.diagnostics.finding import Finding, Findings
-from lever_grpo.engine.protocol import SCORED_ACTIONS
+from lever_grpo.engine.protocol import first_action_probes
 from lever_grpo.runs.context import RunContext
 from lever_grpo.runtime import ranks
 
@@ -27,15 +28,14 @@ def other_base(context: RunContext, examples: Sequence[Any]) -> Findings:
 
 
 def server_log_probs(probe: Probe, examples: Sequence[Any]) -> list[Tensor]:
-    """Return the server's log-probs of each example's probe rollout, [actions] for each."""
+    """Return the server's log-probs of a few first actions, [actions] for each example."""
     with probe.sampler.awake():
         scores = ranks.on_rank_zero(lambda: probe.sampler.score(examples, _scored_rollouts(probe)))
     return list(map(torch.tensor, scores))
 
 
-def _scored_rollouts(probe: Probe) -> list[Any]:
-    """Return the start of each example's first rollout."""
-    return [group[0].first_reply().first(SCORED_ACTIONS) for group in probe.rollouts]
+def _scored_rollouts(probe: Probe) -> list[list[Rollout]]:
+    return list(map(first_action_probes, probe.rollouts))
 
 
 class ServerWatch:
@@ -75,9 +75,8 @@ class ServerWatch:
     def _trainer_log_probs(self) -> Tensor:
         """Return the trainer's log-probs of the scored rollouts, end to end: [actions]."""
         rollouts = _scored_rollouts(self.probe)
-        output = self.probe.strategy.forward(self.probe.examples, [[x] for x in rollouts], 1.0)
-        pairs = zip(output.log_probs, rollouts, strict=True)
-        log_probs = torch.cat([row[: len(rollout.actions)] for row, rollout in pairs]).cpu()
+        output = self.probe.strategy.forward(self.probe.examples, rollouts, 1.0)
+        log_probs = output.log_probs.flatten().cpu()
         return ranks.on_rank_zero(lambda: log_probs)  # so that all ranks decide alike
 
 

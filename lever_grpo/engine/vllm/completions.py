@@ -2,6 +2,8 @@
 
 import asyncio
 from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Sequence
 
 import torch
 
@@ -44,8 +46,7 @@ class Completions:
         if request.count:
             starts = await self._continue(request, _NOTHING_YET, request.count, request.seed)
         sampled = [self._finish(request, start, index) for index, start in enumerate(starts)]
-        scored = [self._score(request.prompt, tokens) for tokens in request.to_score]
-        return await asyncio.gather(*sampled, *scored)
+        return await asyncio.gather(*sampled) + await self._score(request.prompt, request.to_score)
 
     async def prompt_as_read(self, prompt: Rendered) -> tuple[list[int], list[int]]:
         """Return a prompt's tokens as they are sent, and as the server says that it read them."""
@@ -84,13 +85,29 @@ class Completions:
         choices = sorted(reply["choices"], key=lambda choice: choice["index"])
         return [self._extended(start, choice, version, tokens) for choice in choices]
 
-    async def _score(self, prompt: Rendered, tokens: Tokens) -> Rollout:
-        """Score tokens as a prompt's end, alone and uncached, so that it always rounds alike."""
-        fields = {"sampling_params": _ONE_TOKEN | {"prompt_logprobs": 0}}
-        reply, version = await self._generate(prompt, tokens, fields, at_once=1)
-        pairs = zip(tokens, reply["prompt_logprobs"][-len(tokens) :], strict=True)
-        log_probs = tuple(entries[str(token)]["logprob"] for token, entries in pairs)
-        return Rollout(tokens, log_probs=log_probs, versions=(version,) * len(tokens))
+    async def _score(self, prompt: Rendered, completions: Sequence[Tokens]) -> list[Rollout]:
+        """Score completions, with one request for all the tokens that follow the same start.
+
+        vLLM's `prompt_logprobs` would hold the logits of a whole prompt, in memory that it has not
+        set aside, and with an adapter it crashes when another request is in the batch.
+        """
+        following = defaultdict(set)
+        for tokens in completions:
+            for position, token in enumerate(tokens):
+                following[tokens[:position]].add(token)
+        log_probs: dict[Tokens, float] = {}
+        for start, wanted in following.items():
+            # A reply is cut to as many tokens as were asked for, and starts with the likeliest.
+            ids = [*wanted, min(wanted)]
+            parameters = _ONE_TOKEN | {"logprob_token_ids": ids, "logprobs": len(ids)}
+            # One at a time and without the cache, so that equal requests are rounded equally.
+            reply, _ = await self._generate(prompt, start, {"sampling_params": parameters}, 1)
+            candidates = reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
+            log_probs |= {(*start, x["token_id"]): x["logprob"] for x in candidates}
+        return [
+            Rollout(tokens, log_probs=tuple(log_probs[tokens[: i + 1]] for i in range(len(tokens))))
+            for tokens in completions
+        ]
 
     async def _generate(
         self, prompt: Rendered, written: Tokens, fields: Json, at_once: int

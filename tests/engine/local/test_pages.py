@@ -115,9 +115,9 @@ def test_given_tokens_are_scored_as_the_trainer_scores_them(chat_model):
     for attention in ("shared", "sdpa"):
         settings = (f"execution.attention={attention}", "sampling.presence_penalty=1")
         actor, prompts = ending_now_and_then(chat_model, *settings), uneven_prompts(5, 20)
-        rollouts = actor.greedy(prompts)[::-1]
+        rollouts = [[rollout] for rollout in actor.greedy(prompts)[::-1]]
         scores = actor.runner.sampler.score(prompts, rollouts)
-        output = actor.compute_logprobs(prompts, [[rollout] for rollout in rollouts])
+        output = actor.compute_logprobs(prompts, rollouts)
         expected = output.log_probs[output.loss_mask].tolist()
         assert scores[0] + scores[1] == pytest.approx(expected, abs=1e-4)
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from lever_grpo.engine.finished import serving
+from lever_grpo.engine.protocol import first_action_probes
 from lever_grpo.errors import UserError
 from lever_grpo.recipes.language import make_runner
 from tests.support import vision
@@ -69,13 +70,15 @@ def test_the_narrowest_cut_leaves_the_greedy_rollout(served_model, server_url, s
     assert groups == [[rollout] * 2 for rollout in actor.greedy(prompts)]
 
 
-def test_scoring_takes_one_request_for_each_rollout(served_model, proxy):
+def test_a_probe_of_the_server_takes_one_request_for_each_prompt(served_model, proxy):
     with both_samplers(served_model, proxy.url) as (actor, runner):
-        rollouts = actor.greedy(prompts := prompts_of(actor))
-        scores = runner.sampler.score(prompts, rollouts)
+        groups = actor.sample(prompts := prompts_of(actor), 2, range(4))
+        probes = list(map(first_action_probes, groups))
+        scores = runner.sampler.score(prompts, probes)
     assert sum("token_ids" in body for _, body in proxy.requests) == len(prompts)
-    for score, rollout in zip(scores, rollouts, strict=True):
-        assert score == pytest.approx(rollout.log_probs, abs=1e-3)
+    assert max(map(len, scores)) == 8
+    expected = actor.compute_logprobs(prompts, probes).log_probs.flatten().tolist()
+    assert [x for score in scores for x in score] == pytest.approx(expected, abs=1e-3)
 
 
 def test_the_least_length_holds(served_model, server_url):
@@ -105,7 +108,7 @@ def test_images_and_a_clip_arrive(vision_server, tmp_path, setting):
     with both_samplers(*vision_server, setting) as (actor, runner):
         prompts = [vision.prompt_of(actor.policy, **columns) for columns in media]
         rollouts = runner.greedy(prompts)
-        scores = runner.sampler.score(prompts, rollouts[:1] * len(prompts))
+        scores = runner.sampler.score(prompts, [rollouts[:1]] * len(prompts))
     assert rollouts == actor.greedy(prompts)
     with torch.no_grad():
         expected = actor.compute_logprobs(prompts, [rollouts[:1]] * len(prompts)).log_probs

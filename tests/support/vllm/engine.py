@@ -39,13 +39,11 @@ class Engine:
         prompt, settings = request["token_ids"], request["sampling_params"]
         reply = {"prompt_token_ids": prompt if request.get("return_token_ids") else None}
         choices = self._choices(model, request, settings)
-        if settings.get("prompt_logprobs") is not None:
-            log_probs = self._logits(model, request, [[]])[0].log_softmax(-1)
-            pairs = zip(prompt[1:], log_probs, strict=False)
-            reply["prompt_logprobs"] = [
-                None,
-                *({x: {"logprob": float(row[x])}} for x, row in pairs),
-            ]
+        if wanted := settings.get("logprob_token_ids"):
+            log_probs = self._logits(model, request, [[]])[0, -1].log_softmax(-1)
+            tokens = [*dict.fromkeys(choices[0]["token_ids"] + wanted)][: settings["logprobs"]]
+            candidates = [{"token_id": x, "logprob": float(log_probs[x])} for x in tokens]
+            choices[0]["logprobs"]["content"][0]["top_logprobs"] = candidates
         return reply | {"choices": choices}
 
     def _choices(self, model, request, settings):
