@@ -75,6 +75,7 @@ class DryRun:
             self._time_curriculum(module)
         module.prepare(None)
         repeats = module.data.repeats
+        steps_ahead = self.config.sampler.max_staleness * isinstance(module, GRPOModule)
         self.doctor.begin_stage(0, module.peak_lr, module.reference)
         self.seconds[module.title] = total = 0.0
         for part in module.data.plan.parts:
@@ -86,7 +87,9 @@ class DryRun:
             console.say(f"Trying a few steps of {module.title}.")
             timer = _StepTimer(self.doctor)
             StageTrainer(module, [timer]).fit_stage()
-            self.seconds[module.title] += steps * median(timer.times[1:] or timer.times)
+            self.seconds[module.title] += steps * timer.seconds_of_a_step(
+                part.online * steps_ahead, repeats
+            )
             total += steps
         return round(total)
 
@@ -97,10 +100,21 @@ class _StepTimer(Callback):
 
     doctor: Doctor
     times: list[float] = field(default_factory=list)
+    sampling_times: list[float] = field(default_factory=list)
+
+    def seconds_of_a_step(self, steps_ahead: int, repeats: int) -> float:
+        """Return a usual step's time. Sampling ahead is uneven, so it is spread over its steps."""
+        if not steps_ahead:
+            return median(self.times[1:] or self.times)
+        rest = [total - x for total, x in zip(self.times, self.sampling_times, strict=True)]
+        # The first round begins all the batches ahead, so it stands for the rounds of that many.
+        served = max(len(self.times), (1 + steps_ahead) * repeats)
+        return median(rest[1:] or rest) + sum(self.sampling_times) / served
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
         for step in outputs["steps"]:
             self.times.append(step.metrics["time/step"])
+            self.sampling_times.append(step.metrics.get("time/sample", 0.0))
             self.doctor.after_step(step, is_last=False)
         steps, seconds = len(self.times), sum(self.times)
         enough = steps >= _MAX_STEPS or (steps >= _MIN_STEPS and seconds > _ENOUGH_SECONDS)

@@ -99,10 +99,10 @@ class WaveDecoder(Decoder):
         self.backend = backend
         self.draw = draw
         self.limits = limits
-        self.waiting: list[Sequence] = []  # by priority
+        self.waiting: list[Sequence] = []
 
     def add(self, sequence: Sequence) -> None:
-        insort(self.waiting, sequence, key=lambda each: each.priority)
+        insort(self.waiting, sequence, key=_due_and_longest_first)
 
     def remove(self, sequence: Sequence, cache: bool = False) -> None:
         self.waiting.remove(sequence)
@@ -144,3 +144,9 @@ class WaveDecoder(Decoder):
                 break
             wave.append(sequence)
         return wave
+
+
+def _due_and_longest_first(sequence: Sequence) -> tuple[int, int]:
+    """Order sequences so that those of a wave need little padding."""
+    request = sequence.owner.request
+    return request.due, -request.prompt.length

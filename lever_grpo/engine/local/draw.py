@@ -87,14 +87,18 @@ class Draw:
         if not (self.looks_at_values and is_sampled.all()):
             tokens = forced.where(forced >= 0, processed.argmax(-1, keepdim=True))
         if not self.looks_at_values or is_sampled.any():
-            probabilities = (processed / choices.temperatures).softmax(-1)
+            probabilities = self._scaled(processed, choices).softmax(-1)
             sampled, chances = self._sample(probabilities, uniforms.clamp(min=0))
             tokens = sampled.where(is_sampled, tokens)
-        log_probs = (logits / choices.temperatures).log_softmax(-1).gather(1, tokens)
+        log_probs = self._scaled(logits, choices).log_softmax(-1).gather(1, tokens)
         self._advance(choices, tokens)
         if self.settings.changes_probabilities:
             return Drawn(tokens, chances.log().where(is_sampled, log_probs), log_probs)
         return Drawn(tokens, log_probs, log_probs)
+
+    def _scaled(self, logits: Tensor, choices: Choices) -> Tensor:
+        is_needless = self.looks_at_values and bool((choices.temperatures == 1).all())
+        return logits if is_needless else logits / choices.temperatures
 
     def _advance(self, choices: Choices, tokens: Tensor) -> None:
         if self.history_size:
