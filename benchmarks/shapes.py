@@ -35,12 +35,14 @@ class Shape:
     def overrides(self, model: str, rows: Path, steps: int) -> list[str]:
         """Return the overrides that make `experiment=custom` take steps of this shape.
 
-        The media cache is off, so that no step reuses a medium from an earlier one.
+        The media cache is off, so that no step reuses a medium from an earlier one. An image is
+        one tile, as it is for TRL.
         """
         return f"""
             experiment=custom model.name={model} data.train={rows} logger=none media.cache_gb=0
             reward.functions=[{Path(__file__).resolve()}:random_reward] kl.beta={BETA}
             data.max_val=1 data.max_test=1 grpo.max_steps={steps}
+            {"media.tiles=false" if self.medium else ""}
             grpo.prompts_per_step={self.prompts} grpo.group_size={self.group_size}
             sampling.min_new_tokens={self.new_tokens} sampling.max_new_tokens={self.new_tokens}
         """.split()

@@ -75,10 +75,10 @@ class InPlaceAttention(PagedAttention):
         if self._indices is None or self._indices[0] != shape:
             _, heads, group, dim = shape
             size = self.cache.page_size
-            pages = self.tables[:, None, None, :, None].expand(-1, -1, group, -1, -1)
-            head = torch.arange(heads)[:, None, None, None]
-            key_rows = (pages * heads + head) * dim + torch.arange(dim)
-            value_rows = (pages * size + torch.arange(size)) * heads + head
+            pages = self.tables.int()[:, None, None, :, None].expand(-1, -1, group, -1, -1)
+            head = torch.arange(heads).int()[:, None, None, None]
+            key_rows = (pages * heads + head) * dim + torch.arange(dim).int()
+            value_rows = (pages * size + torch.arange(size).int()) * heads + head
             self._indices = shape, key_rows.flatten(0, 3), value_rows.flatten(3).flatten(0, 2)
         return self._indices[1:]
 
