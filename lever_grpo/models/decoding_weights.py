@@ -1,5 +1,6 @@
 """The forms in which a model's linear layers decode fastest. No weight's value is ever changed."""
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
@@ -95,7 +96,8 @@ class LiveWeights(DecodingWeights):
         self.joins = joins
         self._adapters: dict[nn.Module, LiveAdapter] = {}
 
-    def in_use(self, steps: int) -> AbstractContextManager[Forwards]:
+    @contextmanager
+    def in_use(self, steps: int) -> Iterator[Forwards]:
         forwards: dict[nn.Module, Callable[..., Any]] = {}
         for layer in self._layers():
             base = layer.base_layer if _is_plain_lora(layer) else layer
@@ -106,7 +108,13 @@ class LiveWeights(DecodingWeights):
                 forwards[layer] = LoweredLinear(layer, self.dtype)
             elif base is not layer and is_lowered and self.joins:
                 forwards[layer] = self._adapter(layer)
-        return replaced_forwards(forwards)
+        try:
+            with replaced_forwards(forwards):
+                yield forwards
+        finally:
+            # A base weight that moves to another device must not leave its old memory held.
+            for adapter in self._adapters.values():
+                vars(adapter).pop("weight", None)
 
     def _adapter(self, layer: Any) -> "LiveAdapter":
         adapter = self._adapters.get(layer)
@@ -139,19 +147,23 @@ class LiveAdapter:
         rank = layer.r[layer.active_adapters[0]]
         rows = rank + -rank % _ALIGNMENT
         self.width = base.out_features
-        self.weight = F.pad(base.weight.detach(), (0, 0, 0, rows))  # [out + rows, in]
-        self.bias = None if base.bias is None else self.weight.new_zeros(self.width + rows)
-        self.scaled_b = self.weight.new_zeros(rows, self.width)
-        base.weight.data = self.weight[: self.width]
+        joined = F.pad(base.weight.detach(), (0, 0, 0, rows)).contiguous()  # [out + rows, in]
+        self.bias = None if base.bias is None else joined.new_zeros(self.width + rows)
+        self.scaled_b = joined.new_zeros(rows, self.width)
+        self._storage = weakref.ref(joined.untyped_storage())
+        base.weight.data = joined[: self.width]
 
     def holds(self, weight: Tensor) -> bool:
         """Say whether a weight still lies in this one's memory, which a move to a device ends."""
-        return weight.untyped_storage() is self.weight.untyped_storage()
+        return weight.untyped_storage() is self._storage()
 
     def refresh(self, layer: Any) -> None:
         """Take the adapter's present values."""
         name = layer.active_adapters[0]
         rank = layer.r[name]
+        base = layer.base_layer.weight.detach()
+        shape = self.width + len(self.scaled_b), layer.in_features
+        self.weight = base.as_strided(shape, base.stride())
         self.weight[self.width : self.width + rank] = layer.lora_A[name].weight.detach()
         self.scaled_b[:rank] = layer.lora_B[name].weight.detach().T * layer.scaling[name]
         if self.bias is not None:

@@ -1,5 +1,6 @@
 """Sampling over pages, against the model's own forward pass."""
 
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -139,6 +140,17 @@ def test_a_live_adapter_keeps_an_update_that_merging_in_bfloat16_would_lose(chat
         )
         assert forwards[layer].weight.data_ptr() == base.data_ptr()  # there is no second copy
     assert base.equal(before)
+
+
+def test_a_base_weight_that_moves_leaves_no_copy_behind(chat_model):
+    actor, prompts = perturbed(Actor(chat_model, "model.dtype=bfloat16")), uneven_prompts(5)
+    groups = actor.sample(prompts, 2, [0])
+    weight = actor.model.get_base_model().model.layers[0].self_attn.q_proj.base_layer.weight
+    earlier = weakref.ref(weight.untyped_storage())
+    assert earlier().nbytes() > weight.nbytes
+    weight.data = weight.data.clone()
+    assert earlier() is None
+    assert actor.sample(prompts, 2, [0]) == groups
 
 
 def test_sampling_may_begin_under_inference_mode(chat_model):
