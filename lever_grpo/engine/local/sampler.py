@@ -47,6 +47,7 @@ class LocalSampler(Sampler[Rendered]):
         self._arrivals = itertools.count()
         self._decoder: Decoder | None = None  # made at the first step
         self._awake: ExitStack | None = None
+        self._is_trial = False  # of another sampler's decoder, which that one shrinks if need be
 
     @property
     def max_rows(self) -> int:  # type: ignore[override]
@@ -88,7 +89,7 @@ class LocalSampler(Sampler[Rendered]):
         except TooLong as error:
             error.sequence.owner.reply.set_exception(self._refusal(error.sequence))
         except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
+            if self._is_trial or not is_out_of_memory(error):
                 raise
             self._start_again_smaller(error)
         self.throughput.seconds += time.perf_counter() - began
@@ -128,6 +129,7 @@ class LocalSampler(Sampler[Rendered]):
         def answer(decoder: Decoder, requests: list[Request[Rendered]]) -> list[list[Rollout]]:
             trial = LocalSampler(self.backend, self.settings, self.memory)
             trial._decoder = decoder
+            trial._is_trial = True
             return trial.answer(requests)
 
         options = self.records, self.compiles
