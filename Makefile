@@ -5,7 +5,7 @@ PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 .PHONY: run install test test-quick test-vllm gpu-check
 
 run: .venv/.installed
-	$(BIN)/python -m lever_grpo.train advantage=zscore grpo.lr=5e-5
+	$(BIN)/python -m lever_grpo.train advantage=zscore grpo.lr=5e-5 collect.max_prompts=600
 
 install: .venv/.installed
 

@@ -23,6 +23,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 GRACE_SECONDS = 5  # between asking a command to stop and killing it
 _SPEED_MODEL = "qwen2_5_1_5b"
+_FAST_PATH_TESTS = ("tests/engine/local/test_gpu_path.py", "tests/policies/language/test_update.py")
 _STRATEGY_TEST = "tests/test_gpu.py::test_each_strategy_learns_in_bfloat16_and_resumes"
 _STRATEGY_CASES = ("ddp-lora.r=8", "fsdp-lora.r=0", "zero3-lora.r=8")
 
@@ -43,11 +44,12 @@ def make_parts(scratch: Path, device: str, tiny: bool) -> dict[str, list[Part]]:
     """Return the parts of the check in their order, under the names that `--parts` takes."""
     pytest = ["-m", "pytest", "-v", "--tb=short", "--no-header", "-p", "no:cacheprovider"]
     selections = [["tests/test_gpu.py", "--deselect", _STRATEGY_TEST]]
-    selections += [] if tiny else [["tests/engine/local/test_gpu_path.py", "-k", "not rehearsal"]]
+    selections += [] if tiny else [[*_FAST_PATH_TESTS, "-k", "not rehearsal"]]
     selections += [[f"{_STRATEGY_TEST}[{case}]"] for case in ([] if tiny else _STRATEGY_CASES)]
     tests = Part(
         "Tests",
-        "`tests/test_gpu.py` and the engine's. Of the tests that start ranks, only these ran: "
+        "`tests/test_gpu.py`, and those of the engine and the update. Of the tests that start "
+        "ranks, only these ran: "
         f"{', '.join(_STRATEGY_CASES)}.",
         [
             [*pytest, f"--basetemp={scratch}/tests{i}", *selection]

@@ -1,4 +1,4 @@
-"""The seconds that a GRPO step spends sampling, with even and uneven answers, in step and ahead.
+"""The seconds of a GRPO step and of its sampling, with even and uneven answers, in step and ahead.
 
     python -m benchmarks.sampling_speed --out OUT
     python -m benchmarks.sampling_speed --out OUT --steps 12 --ahead 3 OVERRIDE...
@@ -28,8 +28,9 @@ from benchmarks.timed import Recorder, Timing, describe_machine, measure, train_
 from tests.support.models import END_OF_TURN
 
 HEADER = (
-    "| run | sampling in a step | for each token | decoding steps for 1,000 tokens | update "
-    "| graphs and compilations after the first step |\n|---|---|---|---|---|---|"
+    "| run | step | peak memory | sampling in a step | for each token "
+    "| decoding steps for 1,000 tokens | update | graphs and compilations after the first step |\n"
+    "|---|---|---|---|---|---|---|---|"
 )
 
 
@@ -79,10 +80,12 @@ def format_row(name: str, timing: Timing, group_size: int) -> str:
     """Return a run's row of the table. Its figures are of all steps, since each is sampled once."""
     steps = timing.steps
     if timing.status != "finished":
-        return f"| {name} | {timing.status}: {timing.error} | | | | |"
+        return f"| {name} | {timing.status}: {timing.error} | | | | | | |"
     tokens = sum(step["length/mean"] * step["groups/count"] * group_size for step in steps)
     seconds = sum(step["time/sample"] for step in steps)
     cells = [
+        f"{fmean(step['time/step'] for step in steps):.2f} s",
+        f"{timing.gigabytes:.1f} GB",
         f"{seconds / len(steps):.2f} s",
         f"{1000 * seconds / tokens:.3g} ms",
         f"{1000 * sum(step['engine/decode_steps'] for step in steps) / tokens:.1f}",

@@ -9,7 +9,9 @@ import numpy as np
 from PIL import Image
 from transformers import AutoTokenizer
 
+from lever_grpo.data.chat.conversations import user_turn
 from lever_grpo.tasks.drawing import SIDE
+from lever_grpo.tasks.math import make_sample_data
 from lever_grpo.tasks.video_qa.sample_data import write_clip
 
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -26,6 +28,7 @@ class Shape:
     new_tokens: int
     group_size: int = 8
     medium: str | None = None
+    ends: bool = False  # whether its prompts are questions, whose answers end by themselves
 
     @property
     def samples(self) -> int:
@@ -44,7 +47,8 @@ class Shape:
             data.max_val=1 data.max_test=1 grpo.max_steps={steps}
             {"media.tiles=false" if self.medium else ""}
             grpo.prompts_per_step={self.prompts} grpo.group_size={self.group_size}
-            sampling.min_new_tokens={self.new_tokens} sampling.max_new_tokens={self.new_tokens}
+            sampling.min_new_tokens={0 if self.ends else self.new_tokens}
+            sampling.max_new_tokens={self.new_tokens}
         """.split()
 
 
@@ -52,6 +56,7 @@ SHAPES = {
     "long_prompt": Shape(2, 250, 32),
     "long_answer": Shape(2, 50, 128),
     "very_long_answer": Shape(1, 50, 1024, group_size=4),
+    "own_ending": Shape(2, 60, 256, ends=True),
     "image": Shape(1, 19, 24, medium="image"),
     "video": Shape(1, 19, 24, group_size=4, medium="video"),
 }
@@ -65,8 +70,12 @@ def random_reward(completions: list[object], **_: object) -> list[float]:
 def write_rows(path: Path, shape: Shape, model: str, count: int) -> None:
     """Write rows of random words in this shape as JSON, with their media beside the file.
 
-    No two prompts begin alike, and no two share a medium.
+    No two prompts begin alike, and no two share a medium. A shape that ends gets real questions.
     """
+    if shape.ends:
+        questions = [row["question"] for row in make_sample_data(0)["train"][:count]]
+        path.write_text(json.dumps([{"prompt": user_turn(question)} for question in questions]))
+        return
     tokenizer, rng = AutoTokenizer.from_pretrained(model), np.random.default_rng(0)
     pieces = [tokenizer.decode([token]) for token in range(min(len(tokenizer), 5000))]
     words = [piece for piece in pieces if piece[:1] == " " and piece[1:].isascii()]

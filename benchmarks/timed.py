@@ -40,6 +40,10 @@ class Timing:
         """Return the median time of a step or of one of its phases, without the warm-up step."""
         return median(self.counted(phase))
 
+    def seconds_per_token(self) -> float:
+        """Return the counted steps' time over their answers' mean lengths."""
+        return sum(self.counted()) / sum(step["length/mean"] for step in self.steps[1:])
+
     @classmethod
     def read(cls, record: Path) -> "Timing":
         """Read the timing in the file `record`, or return an empty one if there is no file."""

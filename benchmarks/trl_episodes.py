@@ -106,7 +106,7 @@ def train_with_trl(
         max_completion_length=MAX_NEW_TOKENS,
         max_tool_calling_iterations=TURNS - 1,
         temperature=TEMPERATURE,
-        **common_settings(),
+        **common_settings(TEXT_MODEL),
     )
     prompts = Dataset.from_list([{"prompt": row["prompt"]} for row in json.loads(rows.read_text())])
     lora = LoraConfig(r=16, lora_alpha=32, target_modules=r".*\.[qkvo]_proj")

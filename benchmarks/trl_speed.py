@@ -1,10 +1,11 @@
-"""A GRPO step of ours against one of TRL's, on five shapes. Needs `pip install trl`.
+"""A GRPO step of ours against one of TRL's, on six shapes. Needs `pip install trl`.
 
     python benchmarks/trl_speed.py --out OUT
 
 Both get the same model, LoRA, precision, threads, prompts, lengths and beta, and random rewards. A
 step includes sampling and rewards, and no evaluation or check of the doctor's. TRL gets the fastest
-of `--trl-settings`. It reads no video, so that shape is set against our plain path.
+of `--trl-settings`. That includes vLLM and Liger on a GPU, if they are installed. It reads no
+video, so that shape is set against our plain path. The ratio is of the time for a token.
 
 Each step is written to OUT as it ends, and what OUT holds is not measured again: delete a shape's
 `ours.json` or `trl_*.json` to repeat it. The side that `--sides` leaves out is read from OUT.
@@ -15,11 +16,10 @@ import json
 import sys
 from pathlib import Path
 
-import torch
 from arguments import parser_with_out
 from shapes import SHAPES, TEXT_MODEL, VISION_MODEL, write_rows
 from timed import Timing, describe_machine, measure, train_steps_only
-from trl_steps import SAMPLERS, SETTINGS, TrlRun, fastest_setting, train_with_trl
+from trl_steps import SETTINGS, TrlRun, fastest_setting, train_with_trl
 
 HEADER = (
     "| shape | ours | TRL | TRL's setting | TRL's time over ours | our memory over TRL's |\n"
@@ -34,7 +34,6 @@ def measure_shape(name: str, args: argparse.Namespace) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     write_rows(folder / "rows.json", shape, model, shape.prompts * steps + 2)
     overrides = shape.overrides(model, folder / "rows.json", steps)
-    overrides.append(f"model.dtype={'bfloat16' if torch.cuda.is_available() else 'float32'}")
     if args.vllm:
         overrides.append("sampler=vllm")
     if "ours" in args.sides:
@@ -46,9 +45,8 @@ def measure_shape(name: str, args: argparse.Namespace) -> None:
         plain = [*overrides, "execution.attention=sdpa"]
         measure(folder / "plain.json", train_steps_only, folder / "plain", plain)
         return
-    settings = [name for name in args.trl_settings if not (args.vllm and name in SAMPLERS)]
-    sampler, micro_batch, trials = fastest_setting(folder, shape, model, settings)
-    run = TrlRun(folder, shape, model, "vllm" if args.vllm else sampler, micro_batch, steps)
+    sampler, micro_batch, trials = fastest_setting(folder, shape, model, args.trl_settings)
+    run = TrlRun(folder, shape, model, sampler, micro_batch, steps)
     _write_peer(folder, f"trl_{run.name}.json", run.describe(), trials)
     measure(folder / f"trl_{run.name}.json", train_with_trl, run)
 
@@ -83,7 +81,7 @@ def format_table(out: Path, names: list[str]) -> str:
             notes += [f"- {name}: {'; '.join(peer['trials'])}"] if peer["trials"] else []
         ours, ratios = Timing.read(out / name / "ours.json"), ["", ""]
         if ours.counted() and peer_timing.counted():
-            speed = peer_timing.seconds() / ours.seconds()
+            speed = peer_timing.seconds_per_token() / ours.seconds_per_token()
             ratios = [f"{speed:.1f}", f"{ours.gigabytes / peer_timing.gigabytes:.2f}"]
         cells = [name, format_timing(ours), format_timing(peer_timing), setting, *ratios]
         rows.append(f"| {' | '.join(cells)} |")
@@ -110,9 +108,7 @@ def main() -> None:
         default=SETTINGS,
         help="those to try; a single one skips the search, with micro_8 or generate for the rest",
     )
-    parser.add_argument(
-        "--vllm", action="store_true", help="both sides sample with the vLLM installed beside them"
-    )
+    parser.add_argument("--vllm", action="store_true", help="our side samples with vLLM too")
     parser.add_argument("--text-model", default=TEXT_MODEL)
     parser.add_argument("--vision-model", default=VISION_MODEL)
     args = parser.parse_args()

@@ -6,19 +6,23 @@ import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 from shapes import BETA, Shape, random_reward
 from timed import Recorder, measure
+from transformers import AutoConfig
+
+from lever_grpo.models.precision import training_precision
 
 MICRO_BATCHES = {"micro_8": 8, "micro_4": 4, "one_batch": None}  # samples in a forward pass
-SAMPLERS = ("generate", "continuous")  # transformers' `generate`, and its continuous batching
+SAMPLERS = ("generate", "continuous", "vllm")  # the first two are transformers' own
 SETTINGS = (*MICRO_BATCHES, *SAMPLERS)
 _PAGE_TOKENS = 256  # in a page of the cache of continuous batching
 # What our default trains: attention in the language model, and any connector.
-_ADAPTED = r"(?!.*vis(ion|ual)).*\.[qkvo]_proj|.*(modality_projection\.proj|merger\.mlp\.[02])"
+ADAPTED = r"(?!.*vis(ion|ual)).*\.[qkvo]_proj|.*(modality_projection\.proj|merger\.mlp\.[02])"
 
 
 @dataclass(frozen=True)
@@ -56,9 +60,9 @@ def fastest_setting(
     own phase of one step, and ends once it is slower than the best so far. On a GPU, where the
     first step compiles kernels, a warm-up step comes first.
     """
-    samplers = [name for name in SAMPLERS if name in settings] or ["generate"]
-    if shape.medium:  # TRL refuses continuous batching for vision models
-        samplers = ["generate"]
+    # TRL refuses continuous batching for vision models.
+    can_run = {"generate": True, "continuous": not shape.medium, "vllm": has_vllm()}
+    samplers = [name for name in SAMPLERS if name in settings and can_run[name]] or ["generate"]
     limits = [size or shape.samples for name, size in MICRO_BATCHES.items() if name in settings]
     sizes = [*dict.fromkeys(min(size, shape.samples) for size in limits or [8])]
     steps, notes = 1 + torch.cuda.is_available(), []
@@ -90,6 +94,7 @@ class _Clock:
     def __init__(self, run: TrlRun, recorder: Recorder) -> None:
         self.run, self.recorder = run, recorder
         self.step_began = self.phase_began = self.sampling_seconds = 0.0
+        self.mean_length = 0.0
         self.timer: threading.Timer | None = None
 
     def begin_step(self) -> None:
@@ -116,7 +121,9 @@ class _Clock:
         """Record the step, and begin the next."""
         now = synchronised_time()
         phases = {"time/sample": self.sampling_seconds, "time/update": now - self.phase_began}
-        self._record({"time/step": now - self.step_began, **phases})
+        self._record(
+            {"time/step": now - self.step_began, "length/mean": self.mean_length, **phases}
+        )
         self.begin_step()
 
     def _record(self, step: dict[str, float]) -> None:
@@ -136,15 +143,31 @@ def synchronised_time() -> float:
     return time.perf_counter()
 
 
-def common_settings() -> dict[str, Any]:
-    """Return the arguments of `GRPOConfig` that TRL gets in every benchmark."""
+def has_vllm() -> bool:
+    """Say whether TRL can sample with vLLM in its own process, which takes a GPU."""
+    return torch.cuda.is_available() and find_spec("vllm") is not None
+
+
+def vllm_settings() -> dict[str, Any]:
+    """Return the arguments of `GRPOConfig` under which vLLM sleeps during the update."""
+    return {"use_vllm": True, "vllm_mode": "colocate", "vllm_enable_sleep_mode": True}
+
+
+def common_settings(model: str) -> dict[str, Any]:
+    """Return the arguments of `GRPOConfig` that TRL gets in every benchmark.
+
+    It has the precision that we would take for this model, and Liger's kernels if they can run.
+    """
     on_gpu = torch.cuda.is_available()
+    device = torch.device("cuda" if on_gpu else "cpu")
+    precision = training_precision("auto", device, AutoConfig.from_pretrained(model))
     return {
         "beta": BETA,
         "gradient_checkpointing": False,
-        "bf16": on_gpu,
+        "bf16": precision.update == torch.bfloat16,
         "use_cpu": not on_gpu,
-        "model_init_kwargs": {"dtype": "bfloat16" if on_gpu else "float32"},
+        "use_liger_kernel": on_gpu and find_spec("liger_kernel") is not None,
+        "model_init_kwargs": {"dtype": precision.weights},
         "save_strategy": "no",
         "report_to": "none",
     }
@@ -178,7 +201,9 @@ def train_with_trl(run: TrlRun, recorder: Recorder) -> None:
         def _generate(self, *arguments: Any, **options: Any) -> Any:
             clock.begin_phase("sample")
             result = super()._generate(*arguments, **options)
-            if {len(ids) for ids in result[1]} != {shape.new_tokens}:
+            lengths = list(map(len, result[1]))
+            clock.mean_length = sum(lengths) / len(lengths)
+            if not shape.ends and set(lengths) != {shape.new_tokens}:
                 raise ValueError(f"TRL's completions are not all of {shape.new_tokens} tokens")
             clock.end_sampling()
             return result
@@ -193,9 +218,9 @@ def train_with_trl(run: TrlRun, recorder: Recorder) -> None:
     is_continuous = run.sampler == "continuous"
     full_length = {"eos_token_id": -1} if is_continuous else {"min_new_tokens": shape.new_tokens}
     vllm: dict[str, Any] = {}
-    if run.sampler == "vllm":  # sharing the GPU by sleeping, as ours does
+    if run.sampler == "vllm":
         full_length = {"min_tokens": shape.new_tokens}
-        vllm = {"use_vllm": True, "vllm_mode": "colocate", "vllm_enable_sleep_mode": True}
+        vllm = vllm_settings()
     # Left to itself, it would fill half of the memory with a new cache at every step.
     pages = 2 + (shape.prompt_tokens + shape.new_tokens) // _PAGE_TOKENS
     cache = {"num_blocks": shape.samples * pages, "max_requests_per_batch": shape.samples}
@@ -207,10 +232,10 @@ def train_with_trl(run: TrlRun, recorder: Recorder) -> None:
         gradient_accumulation_steps=shape.samples // run.micro_batch,
         num_generations=shape.group_size,
         max_completion_length=shape.new_tokens,
-        generation_kwargs=full_length,
+        generation_kwargs=None if shape.ends else full_length,
         use_transformers_continuous_batching=is_continuous,
         transformers_continuous_batching_config=cache,
-        **common_settings(),
+        **common_settings(run.model),
         **vllm,
     )
     rows, processor = Dataset.from_list(json.loads((run.folder / "rows.json").read_text())), None
@@ -219,7 +244,7 @@ def train_with_trl(run: TrlRun, recorder: Recorder) -> None:
         processor = AutoProcessor.from_pretrained(run.model)
         processor.image_processor.do_image_splitting = False  # one tile, as we have
         processor.tokenizer.padding_side = "left"
-    lora = LoraConfig(r=16, lora_alpha=32, target_modules=_ADAPTED)
+    lora = LoraConfig(r=16, lora_alpha=32, target_modules=ADAPTED)
     trainer = Trainer(run.model, random_reward, settings, rows, None, processor, peft_config=lora)
     trainer.add_callback(ClockCallback())
     trainer.train()

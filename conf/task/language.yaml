@@ -51,6 +51,7 @@ execution:
   attention: shared # the fast path; sdpa, eager or flash_attention_2 take the plain one
   memory_gb: null # of each device, which batches are sized to fit; null is all that it has
   gradient_checkpointing: null # null recomputes activations only when the memory needs it
+  compile: null # run the layers under torch.compile; null does when training on a GPU
   cuda_graphs: true # replay decoding steps on a GPU
 
 sampling:

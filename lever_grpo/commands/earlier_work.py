@@ -8,8 +8,8 @@ from lever_grpo.errors import UserError
 from lever_grpo.runs.folder import RunFolder
 from lever_grpo.runs.inputs import input_hashes
 from lever_grpo.runs.migration.records import migrated, stored_inputs
+from lever_grpo.runs.result_settings import content_settings, result_settings
 from lever_grpo.runs.settings_file import config_to_dict
-from lever_grpo.runs.sharing import content_settings, result_settings
 
 
 def has_earlier_work(folder: RunFolder, config: Config) -> bool:

@@ -83,15 +83,13 @@ def _warn_of_idle_ranks(config: Config) -> None:
     ranks, sizes = config.trainer.ranks, {}
     if (sft := getattr(config, "sft", None)) and sft.max_steps:
         sizes["sft"] = sft.prompts_per_step
-    if (rce := getattr(config, "rce", None)) and rce.epochs:
-        sizes["rce"] = rce.prompts_per_step
-    if not config.grpo.skipped:
+    if not config.grpo.skipped and config.grpo.samples_online:
         sizes["grpo"] = config.grpo.prompts_per_step
     for stage, size in sizes.items():
         if size < ranks and cluster.is_first_rank(ranks):
             console.warn(
                 f"{stage}.prompts_per_step={size} leaves {ranks - size} of the {ranks} ranks idle, "
-                f"since a prompt's samples stay on one rank. Set {stage}.prompts_per_step={ranks} "
+                f"since a prompt is sampled on one rank. Set {stage}.prompts_per_step={ranks} "
                 "or a multiple of it, or lower trainer.devices."
             )
 

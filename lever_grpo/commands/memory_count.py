@@ -7,9 +7,11 @@ import torch
 from lever_grpo.config.language import LanguageConfig
 from lever_grpo.errors import UserError
 from lever_grpo.models import tuning
+from lever_grpo.models.precision import training_precision
 from lever_grpo.policies.language.policy import LanguagePolicy
 from lever_grpo.recipes.language import load_task
 from lever_grpo.recipes.model_source import ModelSource
+from lever_grpo.recipes.other_models import other_models_bytes
 from lever_grpo.runtime import console
 from lever_grpo.strategies.base import TrainStrategy
 from lever_grpo.training.memory.weightless import weightless_model
@@ -26,13 +28,14 @@ class MemoryCount(NamedTuple):
 def count_memory(config: LanguageConfig, source: ModelSource, prompt_tokens: int) -> MemoryCount:
     """Count a run's peaks for a GPU, or under `trainer=cpu` for a CPU, on any machine."""
     is_gpu = config.trainer.accelerator != "cpu"
-    usual = "bfloat16" if is_gpu else "float32"
-    dtype = getattr(torch, usual if config.model.dtype == "auto" else config.model.dtype)
-
-    with weightless_model(config, source.hf_config, source.is_vlm, dtype) as model:
+    setting = "bfloat16" if is_gpu and config.model.dtype == "auto" else config.model.dtype
+    precision = training_precision(setting, torch.device("cpu"), source.hf_config)
+    other_models = other_models_bytes(config, is_gpu)
+    with weightless_model(config, source.hf_config, source.is_vlm, precision.weights) as model:
         device = tuning.GPU if is_gpu else tuning.CPU
-        policy = LanguagePolicy(model, source.renderer, config, dtype)
+        policy = LanguagePolicy(model, source.renderer, config, precision)
         policy.calibrate(device, verify=False)
+        policy.memory.overhead += other_models
         peaks = run_worst_case(policy, TrainStrategy(policy, config), config, prompt_tokens)
     plan = policy.memory
     gigabytes = {phase: (peak + plan.uncounted(phase)) / 1e9 for phase, peak in peaks.items()}

@@ -15,8 +15,8 @@ from lever_grpo.config.schema import Sweep
 from lever_grpo.data.files import write_text
 from lever_grpo.errors import UserError
 from lever_grpo.runs.folder import RunFolder
+from lever_grpo.runs.result_settings import result_settings
 from lever_grpo.runs.settings_file import config_to_dict
-from lever_grpo.runs.sharing import result_settings
 from lever_grpo.runtime import console, secrets
 from lever_grpo.sweeps.comparison.arms import Run, arm_names, arm_settings
 from lever_grpo.sweeps.comparison.design import looks

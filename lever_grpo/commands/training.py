@@ -17,6 +17,7 @@ from lever_grpo.diagnostics.doctor import Doctor
 from lever_grpo.errors import Paused, Stopped, Unscorable, UserError
 from lever_grpo.policies.memory_plan import advice_for
 from lever_grpo.runs import checkpoints
+from lever_grpo.runs.context import RunContext
 from lever_grpo.runs.folder import RunFolder, RunSource
 from lever_grpo.runs.kept_steps import find_step
 from lever_grpo.runs.metrics_logger import MetricsLogger
@@ -24,7 +25,6 @@ from lever_grpo.runs.report.page import write_report
 from lever_grpo.runs.results import Results
 from lever_grpo.runs.sharing import reuse_pretraining
 from lever_grpo.runtime import console, ranks, secrets
-from lever_grpo.tasks.protocol import Task
 from lever_grpo.training.pipeline import Pipeline
 from lever_grpo.training.user_callbacks import UserCallbacks
 
@@ -108,7 +108,7 @@ class Training:
             ranks.on_rank_zero(lambda: check_inputs(earlier, config, task.fingerprint))
         with context.runner.running():
             # Only now, with all input read and checked, is anything in the folder replaced.
-            run_id = ranks.on_rank_zero(lambda: self._prepare_folder(task))
+            run_id = ranks.on_rank_zero(lambda: self._prepare_folder(context))
             self.results = Results(task)
             self.metrics_logger = logger = ranks.on_all(
                 lambda: MetricsLogger(
@@ -118,11 +118,12 @@ class Training:
             parts = context, self.doctor, self.folder, logger, self.results, user
             Pipeline(*parts, deadline).run(stages)
 
-    def _prepare_folder(self, task: Task[Any]) -> str:
+    def _prepare_folder(self, context: RunContext) -> str:
         """Ready the output folder, write the run's record there, and return the run's id.
 
         Earlier work is copied in from the run being resumed, a parent, or another job of the sweep.
         """
+        task = context.task
         self.folder.remove_partial_files()
         is_stale = self.resumed and self.resumed.record().get("identity") != task.identity
         if not self.in_place:
@@ -131,6 +132,7 @@ class Training:
         if is_stale:  # before the record is written, which would vouch for them
             self.folder.forget_predictions("*")
         facts = {"identity": task.identity, "has_media": task.has_media, "parent": self.parent}
+        facts["precision"] = context.policy.precision.name
         run_id = self.folder.write_record(self.config, self.source, task.fingerprint, **facts)
         if self.resumed and not self.in_place:
             self.folder.copy_from(self.resumed, with_predictions=not is_stale)

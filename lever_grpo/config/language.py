@@ -136,6 +136,7 @@ class Execution(Section):
     attention: Annotated[Attention, mark.FreeOnPredict]
     gradient_checkpointing: Annotated[bool | None, mark.FreeOnResume]
     memory_gb: Annotated[PositiveFloat | None, mark.FreeOnPredict, mark.Incidental]
+    compile: Annotated[bool | None, mark.FreeOnPredict, mark.Incidental]
     cuda_graphs: Annotated[bool, mark.FreeOnPredict, mark.Incidental]
 
 

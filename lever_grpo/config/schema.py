@@ -29,7 +29,7 @@ from lever_grpo.config.section import Section
 
 Sources = str | Annotated[list[str], Field(min_length=1)]  # files, folders or data sets
 Target = dict[str, Any]  # a class under `_target_`, and its arguments
-Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+Dtype = Literal["auto", "float32", "bfloat16", "float16", "bf16-mixed"]
 
 _IF_NO_CLIP = mark.Unused(
     lambda config: config.loss.name in ("cispo", "sapo"),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Self
 
-from scipy import stats
+import scipy  # which loads `stats` when it is used, so that a command can start without it
 
 from lever_grpo.core.rollouts import SET, Prediction
 
@@ -117,7 +117,7 @@ def estimate(values: Sequence[float], possible: Range | None = None) -> Estimate
     """
     possible = possible or score_range(values)
     if possible == (0, 1) and set(values) <= {0, 1}:
-        low, high = stats.binomtest(round(sum(values)), len(values)).proportion_ci()
+        low, high = scipy.stats.binomtest(round(sum(values)), len(values)).proportion_ci()
         return Estimate(fmean(values), float(low), float(high))
     found = _adjusted_t_interval(values, possible, confidence=0.95)
     return found.within((math.floor(possible[0]), math.ceil(possible[1])))
@@ -136,7 +136,7 @@ def paired_gain(
     widest = low - high, high - low
     gain = _adjusted_t_interval(gaps, widest, confidence).within(widest)
     if gain.is_significant and set(scores) <= {0, 1}:
-        sign_test = stats.binomtest(gaps.count(1), len(gaps) - gaps.count(0))
+        sign_test = scipy.stats.binomtest(gaps.count(1), len(gaps) - gaps.count(0))
         if sign_test.pvalue > 1 - confidence:
             return Estimate(gain.mean, min(gain.low, 0), max(gain.high, 0))
     return gain
@@ -149,6 +149,6 @@ def _adjusted_t_interval(values: Sequence[float], possible: Range, confidence: f
     For paired right-or-wrong scores this is Bonett and Price's interval.
     """
     padded, mean = [*values, *possible], fmean(values)
-    margin = stats.t.ppf((1 + confidence) / 2, len(padded) - 1) * stats.sem(padded)
+    margin = scipy.stats.t.ppf((1 + confidence) / 2, len(padded) - 1) * scipy.stats.sem(padded)
     low, high = float(fmean(padded) - margin), float(fmean(padded) + margin)
     return Estimate(mean, min(low, mean), max(high, mean))

@@ -12,6 +12,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from lever_grpo.models import onednn_linear, packed_linear
+from lever_grpo.models.float32_linear import Float32Linear
 from lever_grpo.models.quantization import is_quantized
 
 Forwards = Mapping[nn.Module, Callable[..., Any]]
@@ -90,8 +91,9 @@ class LiveWeights(DecodingWeights):
     `joins` says whether a layer's weight may be moved, which one that sharding gathers may not.
     """
 
-    def __init__(self, *roots: nn.Module, dtype: torch.dtype, joins: bool) -> None:
-        super().__init__(*roots)
+    def __init__(self, body: nn.Module, head: nn.Module, dtype: torch.dtype, joins: bool) -> None:
+        super().__init__(body, head)
+        self.head = head
         self.dtype = dtype
         self.joins = joins
         self._adapters: dict[nn.Module, LiveAdapter] = {}
@@ -104,7 +106,9 @@ class LiveWeights(DecodingWeights):
             if is_quantized(base):
                 continue
             is_lowered = base.weight.dtype == self.dtype
-            if base is layer and not is_lowered:
+            if base is self.head and self.dtype != torch.float32:
+                forwards[layer] = Float32Linear(base, self.dtype)
+            elif base is layer and not is_lowered:
                 forwards[layer] = LoweredLinear(layer, self.dtype)
             elif base is not layer and is_lowered and self.joins:
                 forwards[layer] = self._adapter(layer)

@@ -56,7 +56,9 @@ def linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
 
     `weight` is [out, in], `bias` [out], `inputs` [..., in] and the result [..., out].
     """
-    if not (_is_eligible(weight) and inputs.numel()) or torch.is_autocast_enabled("cpu"):
+    if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
+        return F.linear(inputs, weight, bias)
+    if not (_is_eligible(weight) and inputs.numel()):
         return F.linear(inputs, weight, bias)
     rows = inputs.reshape(-1, inputs.shape[-1])
     if _IS_INTEL and len(rows) > _FEW_ROWS:

@@ -65,15 +65,6 @@ def _load_error(name: str, error: Exception) -> UserError:
     return UserError(f"Can't load the model {name}: {str(error).splitlines()[0]}")
 
 
-def choose_dtype(setting: str, device: torch.device) -> torch.dtype:
-    """Return the dtype that `setting` names. "auto" is bfloat16 on a GPU with it, else float32."""
-    if setting == "auto":
-        has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.bfloat16 if has_bf16 else torch.float32
-    dtype: torch.dtype = getattr(torch, setting)
-    return dtype
-
-
 def eos_token_ids(name: str, config: Any) -> list[int]:
     """Return the end-of-sequence token ids of the model's config and of its generation config."""
     from transformers import GenerationConfig

@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
+CACHE_GROWTH = 1.25  # the KV cache may be this much larger than the pages in use
+
 
 @dataclass(frozen=True)
 class DeviceTuning:
@@ -41,7 +43,7 @@ GPU = DeviceTuning(
     is_gpu=True,
     has_triton=False,
     page_size=64,
-    logits_at_once=2**26,
+    logits_at_once=2**27,
     queries_at_once=1024,
     steps_between_checks=16,
     min_pass_tokens=2048,

@@ -26,6 +26,8 @@ class MicroBatchLimit:
     rollouts: int | None = None
     prompt_cost: Callable[[Any], float] = lambda example: 0.0  # paid once in each pass
     rollout_cost: Callable[[Any, Rollout], float] = lambda example, rollout: 0.0
+    # The work of each of a group's rollouts, by which ranks share a step. Memory never changes it.
+    tokens: Callable[[Group], list[float]] = lambda group: [1.0] * len(group.rollouts)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ _Row = tuple[Group, Rollout, int]  # the last is its place among all rollouts of
 class MicroBatch:
     """The rollouts of one forward and backward pass."""
 
+    number: int  # among this rank's passes of the step
     examples: list[Example]
     rollouts: list[list[Rollout]]  # for each example, all of its group or a part
     rows: list[int]  # each rollout's place among all rollouts of the step
@@ -30,10 +32,31 @@ def micro_batches(
     """
     place = itertools.count()
     numbered = [[(group, rollout, next(place)) for rollout in group.rollouts] for group in groups]
-    by_rank = [_split(numbered[i::world_size], limit, mixed) for i in range(world_size)]
-    missing = max(by_rank, key=len)[len(by_rank[rank]) :]
-    fillers = [_micro_batch(rows[:1], is_filler=True) for rows in missing]
-    return [_micro_batch(rows, is_filler=False) for rows in by_rank[rank]] + fillers
+    by_rank = [_split(share, limit, mixed) for share in _deal(numbered, limit, world_size)]
+    own = by_rank[rank]
+    passes = own + [rows[:1] for rows in max(by_rank, key=len)[len(own) :]]
+    return [_micro_batch(i, rows, is_filler=i >= len(own)) for i, rows in enumerate(passes)]
+
+
+def _deal(groups: list[list[_Row]], limit: MicroBatchLimit, ranks: int) -> list[list[list[_Row]]]:
+    """Cut the groups into a share for each rank, with equal tokens to within one rollout's.
+
+    They are lined up by the rank that sampled them, which has their media cached. So most stay
+    there, and fewer groups than ranks are divided.
+    """
+    lined_up = [rows for rank in range(ranks) for rows in groups[rank::ranks] if rows]
+    tokens = [limit.tokens(rows[0][0]) for rows in lined_up]
+    total = sum(map(sum, tokens))
+    shares: list[list[list[_Row]]] = [[] for _ in range(ranks)]
+    dealt = 0.0
+    for rows, counts in zip(lined_up, tokens, strict=True):
+        by_rank = defaultdict(list)
+        for row, count in zip(rows, counts, strict=True):
+            by_rank[int((dealt + count / 2) / total * ranks)].append(row)
+            dealt += count
+        for rank, part in by_rank.items():
+            shares[rank].append(part)
+    return shares
 
 
 def _split(groups: list[list[_Row]], limit: MicroBatchLimit, mixed: bool) -> list[list[_Row]]:
@@ -43,7 +66,7 @@ def _split(groups: list[list[_Row]], limit: MicroBatchLimit, mixed: bool) -> lis
         return [run[start : start + size] for run in runs for start in range(0, len(run), size)]
     passes: list[list[_Row]] = []
     used = math.inf
-    for rows in filter(None, groups):
+    for rows in groups:
         example = rows[0][0].example
         prompt = limit.prompt_cost(example)
         costs = [limit.rollout_cost(example, rollout) for _, rollout, _ in rows]
@@ -57,9 +80,10 @@ def _split(groups: list[list[_Row]], limit: MicroBatchLimit, mixed: bool) -> lis
     return passes
 
 
-def _micro_batch(rows: list[_Row], is_filler: bool) -> MicroBatch:
+def _micro_batch(number: int, rows: list[_Row], is_filler: bool) -> MicroBatch:
     by_group = [list(run) for _, run in itertools.groupby(rows, key=lambda row: id(row[0]))]
     return MicroBatch(
+        number=number,
         examples=[run[0][0].example for run in by_group],
         rollouts=[[rollout for _, rollout, _ in run] for run in by_group],
         rows=[place for _, _, place in rows],

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from lever_grpo.core.rollouts import Example, GroupedRollouts
+from lever_grpo.models.precision import Precision
 from lever_grpo.policies.memory_plan import MemoryPlan
 
 E = TypeVar("E", bound=Example)
@@ -37,7 +38,7 @@ class Policy(nn.Module, ABC, Generic[E]):
 
     max_actions: int
     sequence_ratio: Literal["sequence_mean", "sequence_sum"]  # what `grpo.ratio=sequence` means
-    compute_dtype = torch.float32
+    precision = Precision.named("float32")
     master_dtype: torch.dtype | None = None  # of its shards, if not that of the weights as loaded
     logprob_tolerance = 0.005  # the mean gap between two passes' log-probs that rounding explains
     mixes_groups = True  # whether one forward pass may hold rollouts of different groups

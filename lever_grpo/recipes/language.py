@@ -29,6 +29,7 @@ from lever_grpo.errors import UserError
 from lever_grpo.models.rope import fix_rotary_factors
 from lever_grpo.policies.language.policy import LanguagePolicy
 from lever_grpo.recipes.model_source import ModelSource
+from lever_grpo.recipes.other_models import other_models_bytes
 from lever_grpo.runs.context import RunContext
 from lever_grpo.runs.export import Export
 from lever_grpo.runs.folder import start_date
@@ -66,6 +67,7 @@ def build(config: LanguageConfig, device: torch.device) -> tuple[LanguagePolicy,
 def calibrate(policy: LanguagePolicy, task: ChatTask) -> None:
     """Fit the policy to its device and to the task's lengths, once it is where it will train."""
     policy.calibrate()
+    policy.memory.overhead += other_models_bytes(policy.memory.config, policy.memory.tuning.is_gpu)
     policy.memory.check(task.longest_prompt)
     if policy.memory.is_tight_for_heap(task.longest_prompt):
         allocator.return_freed_tensors()
@@ -119,6 +121,7 @@ def reopen(
     start, today = (export.path, export.date) if export else (config.init_from, None)
     source, task = _source_and_task(config, spec, Splits([], [], test), rewards, start, today)
     policy = source.policy(device, trains=False)
+    policy.memory.overhead += other_models_bytes(config, policy.memory.tuning.is_gpu)
     in_training = export.longest_sequence if export else 0
     fix_rotary_factors(policy.model, max(task.longest_sequence, in_training))
     return policy, task
@@ -154,8 +157,9 @@ def _sampler(
 ) -> Sampler[Any]:
     if config.sampler.runs_policy:
         records = config.execution.cuda_graphs
-        # Compiling takes half a minute, which only a run that trains is sure to win back.
-        return LocalSampler(policy.backend, config.sampling, policy.memory, records, policy.trains)
+        return LocalSampler(
+            policy.backend, config.sampling, policy.memory, records, policy.compiles
+        )
     context = task.longest_prompt + config.sampling.max_new_tokens if task else None
     return VllmSampler(policy, config, context)
 

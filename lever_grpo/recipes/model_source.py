@@ -10,10 +10,13 @@ from lever_grpo.errors import UserError
 from lever_grpo.models import pretrained
 from lever_grpo.models.fingerprint import WEIGHTS, fingerprint
 from lever_grpo.models.loading import load_model, locate
+from lever_grpo.models.precision import Precision, choose_dtype, training_precision
 from lever_grpo.policies.language.memory_plan import device_memory
 from lever_grpo.policies.language.policy import LanguagePolicy
 from lever_grpo.rendering.source import has_processor, is_vlm, load_renderer
 from lever_grpo.runs.export import Export
+from lever_grpo.runs.folder import RunFolder
+from lever_grpo.runs.migration.records import stored_precision
 from lever_grpo.runtime import console
 
 
@@ -68,12 +71,24 @@ class ModelSource:
                 / torch.cuda.get_device_properties(device).total_memory
             )
             torch.cuda.set_per_process_memory_fraction(min(share, 1.0), device.index)
-        dtype = pretrained.choose_dtype(self.config.model.dtype, device)
+        precision = self._precision(device, trains)
+        dtype = precision.weights
         model = load_model(
             self.config, self.base, self.adapter, dtype, self.is_vlm, None if is_sharded else device
         )
         self._warn_of_other_base()
-        return LanguagePolicy(model, self.renderer, self.config, dtype, trains)
+        return LanguagePolicy(model, self.renderer, self.config, precision, trains)
+
+    def _precision(self, device: torch.device, trains: bool) -> Precision:
+        """Resolve `model.dtype`. Under `auto`, a stored run goes on in its own precision."""
+        setting: str = self.config.model.dtype
+        earlier = self.config.resume or self.config.branch_from
+        if trains and earlier and setting == "auto":
+            setting = stored_precision(RunFolder(earlier).record(), device.type == "cuda")
+        if trains:
+            return training_precision(setting, device, self.hf_config)
+        dtype = choose_dtype(setting, device)
+        return Precision(dtype, dtype)
 
     def _warn_of_other_base(self) -> None:
         """Warn if an exported adapter's base model now has other weights than it was trained on."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import torch
 
@@ -76,15 +77,16 @@ class Segments:
         self.prompts: list[Rendered] = []
         self.completions: list[list[Tokens]] = []
         rows = [(x, each) for x, group in zip(examples, rollouts, strict=True) for each in group]
-        width = max(len(rollout.actions) for _, rollout in rows)
-        self.covered = torch.zeros(len(rows), width, dtype=torch.bool)  # [rows, actions]
-        for row, (example, rollout) in enumerate(rows):
+        is_chosen: list[bool] = []
+        for example, rollout in rows:
             for prompt, span in _segments(example, rollout):
                 if not self.prompts or prompt is not self.prompts[-1]:
                     self.prompts.append(prompt)
                     self.completions.append([])
                 self.completions[-1].append(rollout.actions[span])
-                self.covered[row, span] = True
+                is_chosen += rollout.loss_mask[span]
+        # Among all of the completions' tokens, the indices of those that the policy chose.
+        self.chosen = torch.tensor([*compress(range(len(is_chosen)), is_chosen)], dtype=torch.long)
 
 
 def _segments(example: Rendered, rollout: Rollout) -> Iterator[tuple[Rendered, slice]]:

@@ -105,3 +105,8 @@ def _new_bars() -> Progress:
         speed_estimate_period=120,
         disable=not is_first_rank(),
     )
+
+
+def first_line(error: BaseException) -> str:
+    """Return the start of an error's message, to go inside a sentence."""
+    return (str(error).strip() or repr(error)).splitlines()[0][:120].rstrip(".:")

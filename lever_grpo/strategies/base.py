@@ -38,7 +38,7 @@ class TrainStrategy:
         self.weight_decay = config.optimizer.weight_decay
         self.device = next(policy.parameters()).device
         self.weights_version = 0  # rises whenever the weights change
-        self.loss_scale = _FIRST_LOSS_SCALE if policy.compute_dtype == torch.float16 else 1.0
+        self.loss_scale = _FIRST_LOSS_SCALE if policy.precision.weights == torch.float16 else 1.0
 
     def begin_stage(self, stage: Stage) -> None:
         """Make just the weights trainable that this stage trains."""
@@ -66,7 +66,7 @@ class TrainStrategy:
 
         Small gradients round to 0 in float16, so there the factor is as large as can be.
         """
-        is_float16 = self.policy.compute_dtype == torch.float16
+        is_float16 = self.policy.precision.weights == torch.float16
         if is_float16 and steps_done and steps_done % _STEPS_TO_DOUBLE_LOSS_SCALE == 0:
             self.loss_scale *= 2
         first = self.loss_scale

@@ -33,7 +33,7 @@ class Fsdp(ShardedStrategy):
         # A fully trained model is float32, and is gathered in the precision that it computes in.
         is_full = {weight.dtype for weight in policy.parameters()} == {torch.float32}
         precision = MixedPrecisionPolicy(
-            policy.compute_dtype if is_full else None, torch.float32, cast_forward_inputs=False
+            policy.precision.weights if is_full else None, torch.float32, cast_forward_inputs=False
         )
         mesh = init_device_mesh(device.type, (ranks.world_size(),))
         self.units: list[Any] = [*policy.blocks(), policy]  # the last holds what is in no block

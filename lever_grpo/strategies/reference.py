@@ -41,11 +41,15 @@ def logprobs_with_kl(
     temperature: float,
 ) -> PolicyOutput:
     """Run the policy over rollouts. If there is a reference, add its log-probs and the KL."""
-    if reference is None:
-        return strategy.forward(examples, rollouts, temperature)
     # The reference goes first, since swapping weights would spoil the policy's backward pass.
-    frozen = reference.compute_logprobs(examples, rollouts, temperature)
-    output = strategy.forward(examples, rollouts, temperature)
+    frozen = reference.compute_logprobs(examples, rollouts, temperature) if reference else None
+    return with_kl(strategy.forward(examples, rollouts, temperature), frozen)
+
+
+def with_kl(output: PolicyOutput, frozen: PolicyOutput | None) -> PolicyOutput:
+    """Add the reference's log-probs for the same rollouts, if any, and the KL from them."""
+    if frozen is None:
+        return output
     if output.all_log_probs is None or frozen.all_log_probs is None:
         kl = token_kl(output.log_probs, frozen.log_probs)
     else:

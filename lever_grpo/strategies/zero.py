@@ -32,7 +32,7 @@ class Zero(ShardedStrategy):
         if self.settings.stage == 3:  # or the heap keeps the holes that the whole weights leave
             allocator.return_freed_tensors()
         for weight in policy.parameters():
-            weight.data = weight.data.to(policy.compute_dtype)
+            weight.data = weight.data.to(policy.precision.weights)
         self._has_gradient = False
         self._start_engine()
 
@@ -168,7 +168,7 @@ class Zero(ShardedStrategy):
             self._optimizer.empty_partition_cache()
 
     def _lightning_strategy(self) -> dict[str, Any]:
-        is_lowered = self.policy.compute_dtype != torch.float32
+        is_lowered = self.policy.precision.weights != torch.float32
         precision = "bf16-mixed" if is_lowered else "32-true"
         return {"strategy": ZeroStrategy(self._engine), "precision": precision}
 

@@ -31,9 +31,9 @@ def start_engine(
     """Put a policy under a new engine. Stage 3 moves its weights to the device one at a time."""
     deepspeed.init_distributed(dist.get_backend())  # which joins the ranks that are running
     module = _EngineModule(policy)
-    config = _engine_config(settings, policy.compute_dtype, max_grad_norm, module.most_gathered)
+    config = _engine_config(settings, policy.precision.weights, max_grad_norm, module.most_gathered)
     if settings.stage == 3:
-        deepspeed.zero.Init(module, config_dict_or_path=config, dtype=policy.compute_dtype)
+        deepspeed.zero.Init(module, config_dict_or_path=config, dtype=policy.precision.weights)
     policy.to(device)
     engine, zero, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=config)
     _start_moments(zero)

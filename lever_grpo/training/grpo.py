@@ -15,7 +15,7 @@ from lever_grpo.core.rollouts import Group
 from lever_grpo.policies.micro_batches import MicroBatch
 from lever_grpo.runs.context import RunContext
 from lever_grpo.runtime import console
-from lever_grpo.strategies.reference import Reference, logprobs_with_kl
+from lever_grpo.strategies.reference import Reference, with_kl
 from lever_grpo.training import metrics
 from lever_grpo.training.advantages import StepAdvantages, mean_by_rollout
 from lever_grpo.training.data import StageData
@@ -76,9 +76,12 @@ class GRPOModule(StageModule):
     def compute_loss(self, part: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:
         """Return a micro-batch's shares of the step's loss and metrics."""
         batch = self.train_batch
-        output = logprobs_with_kl(
-            self.strategy, self.reference, part.examples, part.rollouts, self.context.temperature
-        )
+        arguments = part.examples, part.rollouts, self.context.temperature
+        key = part.number, *part.rows
+        # The reference never changes, so its pass serves all of the batch's updates.
+        if self.reference and key not in batch.reference_outputs:
+            batch.reference_outputs[key] = self.reference.compute_logprobs(*arguments)
+        output = with_kl(self.strategy.forward(*arguments), batch.reference_outputs.get(key))
         inputs = batch.loss_inputs(output, part.rows, self.beta)
         is_kl_estimated = output.all_log_probs is None
         if self.settings.kl_bias_correction and inputs.kl is not None and is_kl_estimated:

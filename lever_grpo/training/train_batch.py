@@ -37,14 +37,15 @@ class TrainBatch:
         self.loss_weights = loss_weights[rows].to(device)
         self.chosen_count = sum(rollout.chosen_count for rollout in self.rollouts)
         self.old_log_probs: dict[int, Tensor] = {}  # by row: [actions]
+        self.reference_outputs: dict[tuple[int, ...], PolicyOutput] = {}  # by micro-batch
         self.is_fresh = True  # whether the weights are still those that sampled the rollouts
 
     def loss_inputs(self, output: PolicyOutput, rows: list[int], beta: float) -> LossInputs:
         """Put the policy's output for some rows together with what else their loss needs."""
         # Fresh rollouts have no old log-probs yet. The weights that sampled them also make their
         # first pass here, so that pass supplies them, with no extra work and no rounding gap.
-        if self.is_fresh:
-            for row, log_probs in zip(rows, output.log_probs.detach(), strict=True):
+        for row, log_probs in zip(rows, output.log_probs.detach(), strict=True):
+            if self.is_fresh or row not in self.old_log_probs:  # as a new filler's row is not
                 self.old_log_probs[row] = log_probs[: len(self.rollouts[row].actions)]
         sampled = [torch.tensor(self.rollouts[row].log_probs or ()) for row in rows]
         width = output.log_probs.shape[1]

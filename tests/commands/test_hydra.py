@@ -1,6 +1,8 @@
 """What a user of Hydra expects: own config folders, nested targets, and `chdir`."""
 
 import shutil
+import subprocess
+import sys
 
 import pytest
 import yaml
@@ -57,3 +59,10 @@ def test_relative_paths_hold_when_hydra_changes_the_folder(
     command("train", "--config-dir", "conf", *line)
     command("train", "resume=run", "grpo.max_steps=4", "hydra.job.chdir=true")
     assert Run(tmp_path / "run").curve("beta") == [0.5] * 4
+
+
+@pytest.mark.parametrize("module", ["train", "evaluate", "predict", "commands.comparing"])
+def test_help_a_mistake_and_a_comparison_load_no_model_library(module):
+    heavy = {"torch", "transformers", "pytorch_lightning"}
+    check = f"import sys, lever_grpo.{module}; assert not {heavy} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", check], check=True)

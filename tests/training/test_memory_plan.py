@@ -2,16 +2,19 @@
 
 import itertools
 import platform
+import random
 import re
 import subprocess
 import sys
 
 import pytest
 import torch
+import transformers
 
 from lever_grpo.commands.components import build_components
 from lever_grpo.commands.memory_count import count_memory
 from lever_grpo.core.rollouts import Group, Rollout
+from lever_grpo.data.pictures import picture_of
 from lever_grpo.engine.local.model_runner import ModelRunner
 from lever_grpo.policies.language.packed_backend import PackedBackend
 from lever_grpo.policies.language.policy import Prompt
@@ -19,8 +22,9 @@ from lever_grpo.policies.micro_batches import micro_batches
 from lever_grpo.recipes.model_source import ModelSource
 from lever_grpo.runtime import allocator
 from lever_grpo.strategies.base import TrainStrategy
+from lever_grpo.training.memory.tracker import LiveBytes
 from lever_grpo.training.memory.worst_case import run_worst_case
-from tests.support import models
+from tests.support import models, vision
 from tests.support.commands import command, composed, refusal
 from tests.support.language import Actor
 
@@ -67,6 +71,58 @@ def test_the_count_without_weights_is_what_real_tensors_take(deep_model, checkpo
     for phase, gigabytes in counted(deep_model, *settings).items():
         of_tensors = gigabytes * 1e9 - actor.policy.memory.uncounted(phase)
         assert of_tensors == pytest.approx(real[phase], rel=0.05)
+
+
+@pytest.mark.parametrize("limit", [150, 1000])
+def test_the_count_is_what_uneven_answers_take_at_their_worst(deep_model, limit):
+    settings = (f"sampling.max_new_tokens={limit}", "trainer=cpu", "execution.memory_gb=1.6")
+    actor, rng = Actor(deep_model, *settings), random.Random(0)
+    plan = actor.policy.memory
+    count = counted(deep_model, *settings, prompt_tokens=40)["update"] * 1e9
+    steps = [
+        [
+            Group(Prompt(id=i, tokens=(20 + i,) * 40), [Rollout((9,) * n) for n in lengths], [])
+            for i in range(4)
+            for lengths in [[min(int(rng.expovariate(4 / limit)) + 1, limit) for _ in range(8)]]
+        ]
+        for _ in range(20)
+    ]
+    parts = [
+        x for step in steps for x in micro_batches(step, plan.micro_batch_limit(step, None), 0, 1)
+    ]
+    part = max(parts, key=lambda x: plan.estimate_pass(x.examples, x.rollouts))
+    with LiveBytes(actor.policy.parameters()) as tracker:
+        weights = tracker.live
+        actor.compute_logprobs(part.examples, part.rollouts).log_probs.sum().backward()
+    in_pass = count - plan.uncounted("update") - plan.resident
+    assert 0.9 * in_pass < tracker.peak - weights < 1.02 * in_pass
+
+
+def test_a_reward_model_is_counted_from_its_config(deep_model, tmp_path):
+    judge = transformers.AutoConfig.from_pretrained(deep_model, num_labels=1, vocab_size=4_000_000)
+    judge.save_pretrained(tmp_path)
+    settings = ("execution.memory_gb=24", "sampling.max_new_tokens=16")
+    alone = counted(deep_model, *settings)
+    beside = counted(deep_model, *settings, f"reward.functions=[hf:{tmp_path}]")
+    for phase, gigabytes in alone.items():
+        assert beside[phase] - gigabytes == pytest.approx(4e6 * 128 * 2 / 1e9, rel=0.1)
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+@pytest.mark.parametrize("model", ["qwen_vl", "smol_vlm"])
+def test_a_vision_tower_takes_about_what_the_plan_sets_aside(request, model, is_trained):
+    config = config_of(request.getfixturevalue(model), f"tune_mm_vision={is_trained}")
+    policy = ModelSource(config, None, has_media=True).policy(torch.device("cpu"))
+    encoder, tower = policy.backend.encoder, policy.memory.costs.tower
+    inputs = encoder.processor.inputs(
+        encoder.processor.placeholders["image"], [picture_of(vision.noise(0, (168, 168)))]
+    )
+    with LiveBytes([*policy.parameters(), *inputs.values()]) as tracker:
+        before = tracker.live
+        states = encoder.family.run_tower(policy.backend.model, inputs)
+        tokens = len(encoder.family.run_connector(policy.backend.model, states))
+    planned = tokens * (tower.layer + tower.in_training(recompute=False))
+    assert planned / 3 < tracker.peak - before < planned
 
 
 @pytest.mark.parametrize(("gigabytes", "is_tight"), [(1.6, True), (16, False)])

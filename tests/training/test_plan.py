@@ -66,3 +66,14 @@ def test_each_sample_counts_once_and_ranks_make_as_many_passes(sizes, size, rank
     for part in counted:
         assert len(part.rows) <= size
         assert [sample.actions[0] for group in part.rollouts for sample in group] == part.rows
+
+
+@given(st.lists(st.lists(st.integers(1, 2000), min_size=1, max_size=8), min_size=1, max_size=16))
+def test_ranks_get_equal_tokens_to_within_one_rollout(lengths):
+    groups = [Group(Example(id=0), [Rollout((0,) * n) for n in group], []) for group in lengths]
+    limit = MicroBatchLimit(99, tokens=lambda group: [len(x.actions) for x in group.rollouts])
+    by_row = [length for group in lengths for length in group]
+    for rank in range(4):
+        parts = [part for part in micro_batches(groups, limit, rank, 4) if not part.is_filler]
+        tokens = sum(by_row[row] for part in parts for row in part.rows)
+        assert abs(tokens - sum(by_row) / 4) <= max(by_row)

@@ -5,6 +5,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lever_grpo.strategies.base import TrainStrategy
+from lever_grpo.strategies.reference import Reference
 from tests.support import planted
 
 pytestmark = pytest.mark.slow
@@ -106,3 +107,17 @@ def test_a_step_that_is_not_finite_never_reaches_the_weights(train, stored_task,
     run = train(*stored_task, *custom, "rce.epochs=0", "grpo.max_steps=2")
     assert run.curve("grad_norm") == [None, None]
     assert run.last_weights().isfinite().all()
+
+
+def test_the_reference_runs_once_for_each_rollout(train, chat_task, monkeypatch):
+    rows, compute = [], Reference.compute_logprobs
+
+    def counting(reference, examples, rollouts, temperature):
+        rows.append(sum(map(len, rollouts)))
+        return compute(reference, examples, rollouts, temperature)
+
+    monkeypatch.setattr(Reference, "compute_logprobs", counting)
+    sizes = ("grpo.prompts_per_step=2", "optimizer.micro_batch_size=3", "grpo.max_steps=6")
+    run = train(*chat_task, *sizes, "grpo.updates_per_rollout=3", "doctor.enabled=false")
+    assert sum(rows) == 2 * 2 * 4
+    assert [kl > 0 for kl in run.curve("kl")] == [False] + [True] * 5

@@ -15,8 +15,9 @@ from lever_grpo.engine.local.draw import Draw
 from lever_grpo.engine.local.model_runner import ModelRunner
 from lever_grpo.engine.protocol import Request
 from lever_grpo.errors import UserError
+from lever_grpo.models.precision import tolerance_for
 from lever_grpo.policies.language.backend import Backend
-from lever_grpo.policies.language.backend_choice import probe_prompts, tolerance_for
+from lever_grpo.policies.language.backend_choice import probe_prompts
 from lever_grpo.policies.language.hf_backend import HFBackend
 from lever_grpo.policies.language.packed_backend import PackedBackend
 from lever_grpo.policies.memory_plan import SamplingLimits, is_out_of_memory
@@ -60,10 +61,10 @@ def choose_decoder(
             except Exception as error:  # compilers have errors of many kinds
                 if is_out_of_memory(error):
                     raise
-                problem = (str(error) or repr(error)).splitlines()[0][:120].rstrip(".:")
+                problem = console.first_line(error)
             else:
                 return chosen(decoder, lacking)
-    plain = HFBackend(backend.head, backend.renderer, backend.compute_dtype)
+    plain = HFBackend(backend.head, backend.renderer, backend.precision)
     return chosen(WaveDecoder(plain, draw, limits), lacking="pages")
 
 
@@ -100,10 +101,9 @@ def _check(
     short = [replace(Context.of(prompt), max_new_tokens=_PROBE_TOKENS) for prompt in prompts]
     groups = answer([Request(prompt, seed=0, to_score=[text[:_PROBE_TOKENS]]) for prompt in short])
     completions = [[rollout.actions for rollout in group] for group in groups]
-    with backend.autocast():
-        truth = backend.compute_logprobs(prompts, completions, 1.0).log_probs.cpu()
+    truth = backend.compute_logprobs(prompts, completions, 1.0).log_probs.cpu()
     sampled = torch.tensor([x for rollout in chain(*groups) for x in rollout.policy_log_probs])
     gap = float((sampled - truth).abs().mean())
     # Weights that are not finite are no decoder's fault, and the doctor will name them.
-    if truth.isfinite().all() and not gap < tolerance_for(backend.compute_dtype):
+    if truth.isfinite().all() and not gap < tolerance_for(backend.precision.update):
         raise ValueError(f"the log-probs differed from the model's by {gap:.2g}")

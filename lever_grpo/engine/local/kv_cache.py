@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lever_grpo.models.tuning import CACHE_GROWTH
+
 _LEAST_GROWTH = 16  # pages
 
 
@@ -38,7 +40,7 @@ class KVCache:
         """Grow to at least `pages`, a layer at a time, so that little is held twice."""
         if pages <= self.pages:
             return
-        self.pages = min(pages + pages // 4 + _LEAST_GROWTH, most)
+        self.pages = min(int(CACHE_GROWTH * pages) + _LEAST_GROWTH, most)
         for layer in self.keys:
             keys, values = self.keys[layer], self.values[layer]
             self._allocate(layer, keys, values)

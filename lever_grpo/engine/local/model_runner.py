@@ -49,7 +49,7 @@ class ModelRunner:
         self.limits = limits
         self.tuning = backend.head.tuning
         self.device = backend.model.device
-        is_in_place = not self.tuning.is_gpu and backend.compute_dtype == torch.float32
+        is_in_place = not self.tuning.is_gpu and backend.precision.weights == torch.float32
         self._attention = InPlaceAttention if is_in_place else PagedAttention
         layers = len(backend.windows)
         self.cache = KVCache(layers, self.tuning.page_size, self.device, is_in_place)

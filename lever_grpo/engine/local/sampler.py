@@ -84,7 +84,7 @@ class LocalSampler(Sampler[Rendered]):
         began = time.perf_counter()
         try:
             decoder = self._awake_decoder()
-            with self.backend.autocast(decoder.keeps_casts):
+            with self.backend.sampling(decoder.keeps_casts):
                 self.throughput.decode_steps += decoder.step(self._record, ahead)
         except TooLong as error:
             error.sequence.owner.reply.set_exception(self._refusal(error.sequence))

@@ -35,7 +35,7 @@ def plan_server(
     rank, trained = adapter_rank(model), policy.trainable_state_dict()
     needs = Requirements(
         model=model.name_or_path,
-        dtype=str(policy.compute_dtype).removeprefix("torch."),
+        dtype=str(policy.precision.weights).removeprefix("torch."),
         context=context,
         headroom=_headroom(model.config.get_text_config(), context or 0),
         lora_rank=rank,

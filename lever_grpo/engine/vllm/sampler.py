@@ -85,7 +85,7 @@ class VllmSampler(Sampler[Rendered]):
             stack.callback(server.give_up)
             self._portal = client.portal
             self._dispatcher = Dispatcher(client, server)
-            parts = self.policy.renderer, self.decoding, self.policy.compute_dtype
+            parts = self.policy.renderer, self.decoding, self.policy.precision.weights
             self._completions = Completions(self._dispatcher, *parts)
             if is_keeper and len(self._ranks) > 1:
                 self._portal.start_task_soon(self._dispatcher.watch, self._keeper)
@@ -123,7 +123,7 @@ class VllmSampler(Sampler[Rendered]):
                     if earlier:  # first, so that the disk needs room for only one
                         remove(earlier)
                     write_for_server(
-                        self.policy.model, remaining, self.policy.compute_dtype, folder
+                        self.policy.model, remaining, self.policy.precision.weights, folder
                     )
             finally:  # gathering a weight takes every rank, also after one has failed
                 deque(remaining, maxlen=0)

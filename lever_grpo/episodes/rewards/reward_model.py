@@ -9,8 +9,9 @@ from lever_grpo.episodes.episode_text import episode_text, plain_messages
 from lever_grpo.episodes.rewards.batch import completion_messages
 from lever_grpo.errors import UserError
 from lever_grpo.models import pretrained
+from lever_grpo.models.precision import choose_dtype
 
-_TOKENS_AT_ONCE = 8192
+TOKENS_AT_ONCE = 8192
 
 
 class RewardModel:
@@ -23,6 +24,7 @@ class RewardModel:
                 "number. Write a reward function that picks or combines them."
             )
         self.model, self.tokenizer = model.eval(), tokenizer
+        model.config.get_text_config().use_cache = False
         # A decoder finds its last token by the padding's id. Without one it takes a row at a time.
         self.pad_id: int | None = model.config.get_text_config().pad_token_id
 
@@ -33,7 +35,7 @@ class RewardModel:
             model, report = pretrained.load(
                 "AutoModelForSequenceClassification",
                 name,
-                dtype=pretrained.choose_dtype("auto", device),
+                dtype=choose_dtype("auto", device),
                 output_loading_info=True,
                 trust_remote_code=trust_remote_code,
             )
@@ -48,7 +50,7 @@ class RewardModel:
     def __call__(self, prompts: Sequence[Any], completions: Sequence[Any]) -> list[float]:
         """Return the reward of each completion."""
         rows = list(map(self._tokens, prompts, completions))
-        size = 1 if self.pad_id is None else max(_TOKENS_AT_ONCE // max(map(len, rows)), 1)
+        size = 1 if self.pad_id is None else max(TOKENS_AT_ONCE // max(map(len, rows)), 1)
         batches = (rows[start : start + size] for start in range(0, len(rows), size))
         return [reward for batch in batches for reward in self._rewards(batch)]
 

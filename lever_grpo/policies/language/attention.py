@@ -24,6 +24,16 @@ def attention_windows(config: Any) -> list[int | None] | None:
     return [windows[kind] for kind in kinds] if set(kinds) <= set(windows) else None
 
 
+def head_counts(config: Any) -> tuple[int, int, int]:
+    """Return a model's query heads, and the most key heads and widest head of any of its layers."""
+    config = config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    key_heads = max(getattr(x, "num_key_value_heads", None) or heads for x in layers)
+    width = max(getattr(x, "head_dim", None) or x.hidden_size // heads for x in layers)
+    return heads, key_heads, width
+
+
 def length_buckets(lengths: Sequence[int], share: float = 0.85, slack: int = 16) -> list[list[int]]:
     """Sort the indices of these lengths into buckets that need little padding, longest first.
 

@@ -7,11 +7,14 @@ from PIL import Image
 
 from lever_grpo.data.chat.conversations import chat_row
 from lever_grpo.data.pictures import picture_of
+from lever_grpo.models.flash_kernels import FlashKernel
 from lever_grpo.models.onednn_linear import use_onednn
+from lever_grpo.models.precision import Precision, tolerance_for
 from lever_grpo.policies.language.attention import attention_windows
 from lever_grpo.policies.language.backend import Backend
 from lever_grpo.policies.language.head import Head
 from lever_grpo.policies.language.hf_backend import HFBackend
+from lever_grpo.policies.language.kernel_checks import checked_flash
 from lever_grpo.policies.language.packed_backend import ATTENTION, PackedBackend
 from lever_grpo.rendering.renderer import Renderer
 from lever_grpo.rendering.tokens import Rendered
@@ -20,14 +23,15 @@ from lever_grpo.runtime import console
 _MODEL_ERRORS = (RuntimeError, TypeError, ValueError, IndexError, AttributeError, KeyError)
 
 
-def choose_backend(head: Head, renderer: Renderer, attention: str, dtype: torch.dtype) -> Backend:
+def choose_backend(head: Head, renderer: Renderer, attention: str, precision: Precision) -> Backend:
     """Return the fast backend if it gives the model's own log-probs, or else the plain one."""
     model = head.model
-    plain = HFBackend(head, renderer, dtype)
+    plain = HFBackend(head, renderer, precision)
     original_attention = model.config._attn_implementation
     reason = _reason_for_plain(model, renderer, attention)
     if reason is None:
-        packed = PackedBackend(head, renderer, dtype)
+        packed = PackedBackend(head, renderer, precision)
+        packed.flash = checked_flash(head, precision.update)
         reason = _disagreement(packed, plain)
     if reason is None:
         console.say("Taking the fast path: each prompt is computed once for its group.")
@@ -40,19 +44,17 @@ def choose_backend(head: Head, renderer: Renderer, attention: str, dtype: torch.
     return plain
 
 
-def assume_backend(head: Head, renderer: Renderer, attention: str, dtype: torch.dtype) -> Backend:
+def assume_backend(head: Head, renderer: Renderer, attention: str, precision: Precision) -> Backend:
     """Return the backend that `choose_backend` would, for a model that has no weights to check."""
     if _reason_for_plain(head.model, renderer, attention) is None:
         head.model.set_attn_implementation(ATTENTION)
-        return PackedBackend(head, renderer, dtype)
-    plain = HFBackend(head, renderer, dtype)
+        packed = PackedBackend(head, renderer, precision)
+        has_flash = not head.tuning.is_gpu or precision.update != torch.float32
+        packed.flash = FlashKernel if has_flash else None
+        return packed
+    plain = HFBackend(head, renderer, precision)
     plain.chunks_head = True
     return plain
-
-
-def tolerance_for(dtype: torch.dtype) -> float:
-    """Return the mean gap in log-prob within which a fast path counts as the model's own."""
-    return 1e-3 if dtype == torch.float32 else 0.15
 
 
 def probe_prompts(renderer: Renderer) -> list[Rendered]:
@@ -84,11 +86,10 @@ def _head_is_right(plain: HFBackend) -> bool:
     results = []
     for plain.chunks_head in (False, True):
         try:
-            with plain.autocast():
-                results.append(plain.compute_logprobs([prompt], [[prompt.tokens]], 1.0).log_probs)
+            results.append(plain.compute_logprobs([prompt], [[prompt.tokens]], 1.0).log_probs)
         except _MODEL_ERRORS:
             return False
-    return bool((results[0] - results[1]).abs().mean() < tolerance_for(plain.compute_dtype))
+    return bool((results[0] - results[1]).abs().mean() < tolerance_for(plain.precision.update))
 
 
 @torch.no_grad()
@@ -100,16 +101,15 @@ def _disagreement(packed: PackedBackend, plain: HFBackend) -> str | None:
     prompts = probe_prompts(packed.renderer)
     text = prompts[1].tokens
     completions = [[(*text, text[0]), (*text[::-1], text[1])] for _ in prompts]
-    with packed.autocast():
-        truth = plain.compute_logprobs(prompts, completions, 1.0).log_probs
-        try:
-            packed.model.set_attn_implementation(ATTENTION)
-            computed = packed.compute_logprobs(prompts, completions, 1.0).log_probs
-        except torch.OutOfMemoryError:
-            raise
-        except _MODEL_ERRORS as error:
-            cause = str(error).splitlines()[0][:100]
-            return f"the model does not run with shared attention ({cause})"
+    truth = plain.compute_logprobs(prompts, completions, 1.0).log_probs
+    try:
+        packed.model.set_attn_implementation(ATTENTION)
+        computed = packed.compute_logprobs(prompts, completions, 1.0).log_probs
+    except torch.OutOfMemoryError:
+        raise
+    except _MODEL_ERRORS as error:
+        cause = str(error).splitlines()[0][:100]
+        return f"the model does not run with shared attention ({cause})"
     gap = float((computed - truth).abs().mean())
-    is_rounding = gap < tolerance_for(packed.compute_dtype)
+    is_rounding = gap < tolerance_for(packed.precision.update)
     return None if is_rounding else f"its log-probs differ by {gap:.2g} under shared attention"

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lever_grpo.models.layers import decoder_blocks
-from lever_grpo.policies.language.attention import attention_windows
+from lever_grpo.policies.language.attention import attention_windows, head_counts
 from lever_grpo.policies.language.backend import Backend
 from lever_grpo.rendering.tokens import Rendered
 
@@ -64,18 +64,13 @@ def weight_sizes(model: Any) -> WeightSizes:
     )
 
 
-def measure_footprint(
-    backend: Backend, sizes: WeightSizes, compute_dtype: torch.dtype
-) -> Footprint:
+def measure_footprint(backend: Backend, sizes: WeightSizes) -> Footprint:
     """Measure a model by two short passes, whose difference gives the cost of a token."""
     config = backend.head.model.config.get_text_config()
     short, long = _PROBE_LENGTHS["packed" if backend.shares_prompts else "plain"]
     of_short, of_long = (_saved_bytes(backend, length) for length in (short, long))
     per_token = (of_long - of_short) / (long - short)
-    heads = getattr(config, "num_attention_heads", 1)
-    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
-    head_size = max(getattr(x, "head_dim", None) or x.hidden_size // heads for x in layers)
-    key_heads = max(getattr(x, "num_key_value_heads", None) or heads for x in layers)
+    heads, key_heads, head_size = head_counts(config)
     return Footprint(
         **vars(sizes),
         saved_per_token=per_token,
@@ -85,7 +80,7 @@ def measure_footprint(
         vocabulary=config.vocab_size,
         query_heads=heads,
         key_heads=key_heads,
-        head_bytes=head_size * compute_dtype.itemsize,
+        head_bytes=head_size * backend.precision.weights.itemsize,
     )
 
 

@@ -17,7 +17,6 @@ from transformers import LogitsProcessorList, StoppingCriteriaList
 from lever_grpo.models.pretrained import generate_greedily, pad_left
 from lever_grpo.policies.language.attention import length_buckets
 from lever_grpo.policies.language.backend import Backend
-from lever_grpo.policies.language.head import TokenLogprobs
 from lever_grpo.rendering.context import model_inputs
 from lever_grpo.rendering.tokens import Completions, Rendered, Tokens
 
@@ -29,13 +28,9 @@ class HFBackend(Backend):
     shares_prompts = False
     chunks_head = False  # true once `Head` is known to give the model's own logits
 
-    def compute_logprobs(
-        self,
-        prompts: Sequence[Rendered],
-        completions: Completions,
-        temperature: float,
-        one_pass: bool = False,
-    ) -> TokenLogprobs:
+    def _predicting_states(
+        self, prompts: Sequence[Rendered], completions: Completions, one_pass: bool
+    ) -> Tensor:
         pairs = zip(prompts, completions, strict=True)
         rows = [(prompt, tokens) for prompt, group in pairs for tokens in group]
         by_media = defaultdict(list)  # text rows may share a pass, and so may one prompt's rows
@@ -47,10 +42,7 @@ class HFBackend(Backend):
             for bucket in length_buckets(lengths, share=0 if one_pass else 0.85):
                 members = [indices[i] for i in bucket]
                 states |= dict(zip(members, self._states([rows[i] for i in members]), strict=True))
-        joined = torch.cat([states[index] for index in range(len(rows))])
-        targets = torch.tensor([x for _, tokens in rows for x in tokens], device=joined.device)
-        of_states = self.head.from_hidden if self.chunks_head else self.head.from_logits
-        return of_states(joined, targets, temperature)
+        return torch.cat([states[index] for index in range(len(rows))])
 
     def _states(self, rows: Sequence[tuple[Rendered, Tokens]]) -> Sequence[Tensor]:
         """Return, for each row, the hidden states or logits that predict its completion's tokens.

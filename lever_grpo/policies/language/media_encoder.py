@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lever_grpo.data.media import Medium
 from lever_grpo.data.memory import MemoryCache
+from lever_grpo.models.precision import autocast
 from lever_grpo.models.vision.families import Inputs, Positions, part_of
 from lever_grpo.rendering.renderer import Renderer
 from lever_grpo.rendering.tokens import Rendered, Tokens
@@ -48,10 +49,11 @@ class ExpandedPrompts:
 class MediaEncoder:
     """Turns the images and clips of prompts into features for the text model, with a cache."""
 
-    def __init__(self, model: Any, renderer: Renderer) -> None:
+    def __init__(self, model: Any, renderer: Renderer, dtype: torch.dtype) -> None:
         assert renderer.processor is not None
         self.model = model
         self.renderer = renderer
+        self.dtype = dtype  # of the frozen parts, whether sampling or an update first needs them
         self.processor = renderer.processor
         self.family = self.processor.family
         self.trained = {part_of(name) for name, w in model.named_parameters() if w.requires_grad}
@@ -106,8 +108,10 @@ class MediaEncoder:
         text = self.renderer.decode(inputs.pop("input_ids")[0].tolist())
         if "vision" in self.trained:
             return EncodedMedium(text, {k: v for k, v in inputs.items() if "mask" not in k}, None)
-        states = self._tower(inputs)
-        states = states if "mlp" in self.trained else self.family.run_connector(self.model, states)
+        with autocast(self.model.device, self.dtype):
+            states = self._tower(inputs)
+            if "mlp" not in self.trained:
+                states = self.family.run_connector(self.model, states)
         inputs = {name: tensor for name, tensor in inputs.items() if "pixel" not in name}
         return EncodedMedium(text, inputs, states.cpu())
 

@@ -6,27 +6,26 @@ be free. So all ranks make the same plan, and so does a resumed run.
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import psutil
 import torch
 
 from lever_grpo.config.language import LanguageConfig
-from lever_grpo.core.rollouts import Group, Rollout
+from lever_grpo.core.rollouts import Group, GroupedRollouts, Rollout
 from lever_grpo.errors import UserError
-from lever_grpo.policies.language.activation_costs import ActivationCosts
+from lever_grpo.models.tuning import CACHE_GROWTH
+from lever_grpo.policies.language.activation_costs import ActivationCosts, Tower
 from lever_grpo.policies.language.backend import Backend
 from lever_grpo.policies.language.footprint import Footprint
 from lever_grpo.policies.memory_plan import MemoryPlan, MicroBatchLimit, SamplingLimits, advice_for
 from lever_grpo.runtime import console
 
 _GATHERED_UNITS = 2  # times the largest: for its weights, and for its whole gradient
-_SHARE_OF_A_PASS = (
-    1 / 8
-)  # of sampling's room: for a decoding step, and again for a pass over prompts
+_SHARE_OF_A_PASS = 1 / 8  # of sampling's room: for a decoding step, and again for a prefill
 _SHARE_KEPT_AHEAD = 1 / 2  # of it, for pages that have to outlast the update
 _LEAST_PASS_TOKENS = 64
-_GROWTH = 1.25  # the cache may be this much larger than the pages in use
 _HEAP_GROWTH = 3  # a CPU's heap, with its holes, can be nearly this many times its tensors
 
 
@@ -53,7 +52,9 @@ class LanguageMemoryPlan(MemoryPlan):
         super().__init__()
         self.config, self.backend, self.budget = config, backend, budget
         self.tuning, self.advice = backend.head.tuning, advice_for(config)
-        self.costs = ActivationCosts(model, backend, config.sampling.max_new_tokens)
+        self.costs = ActivationCosts(
+            model, backend, config.sampling.max_new_tokens, Tower.of(backend)
+        )
         trainable = model.trainable if trains else 0
         states = (2 + (config.kl.name != "none")) * trainable  # Adam's moments, and the reference
         gradient: float = trainable
@@ -82,6 +83,11 @@ class LanguageMemoryPlan(MemoryPlan):
     def expect_prompts(self, longest: int) -> None:
         """Make the pool hold a whole sample of a prompt of this length, whatever else it holds."""
         self._longest_sample = longest + self.config.sampling.max_new_tokens
+        self._fixed["sampling"] = self.costs.model.saved_per_pass + self.encoding(longest)
+
+    def encoding(self, prompt: int) -> float:
+        """Return the bytes that a vision tower holds for a moment, for a prompt of this length."""
+        return prompt * self.costs.tower.layer
 
     def check(self, longest_prompt: int) -> None:
         """Refuse a run that can't fit `execution.memory_gb`, or warn of one that may not fit."""
@@ -126,7 +132,7 @@ class LanguageMemoryPlan(MemoryPlan):
 
     def micro_batch_limit(self, groups: Sequence[Group], size: int | None) -> MicroBatchLimit:
         if size or not groups:
-            return super().micro_batch_limit(groups, size)
+            return replace(super().micro_batch_limit(groups, size), tokens=self._tokens)
         shapes = [_shape(group.example, group.rollouts) for group in groups]
         room, recompute = self._room("update"), self.config.execution.gradient_checkpointing
         if recompute is None:
@@ -140,14 +146,20 @@ class LanguageMemoryPlan(MemoryPlan):
         shared = self.backend.shares_prompts
 
         def prompt_cost(example: Any) -> float:
-            return shared * example.length * max(self.costs.token(recompute) / room, 1 / tokens)
+            return example.length * max(self.costs.prompt_token(recompute) / room, shared / tokens)
 
         def rollout_cost(example: Any, rollout: Rollout) -> float:
             prompt, length = example.length, _length(example, rollout)
             computed = length if shared else prompt + length
             return max(self.costs.rollout(prompt, length, recompute) / room, computed / tokens)
 
-        return MicroBatchLimit(None, prompt_cost, rollout_cost)
+        return MicroBatchLimit(None, prompt_cost, rollout_cost, self._tokens)
+
+    def _tokens(self, group: Group) -> list[float]:
+        """Return the tokens that each rollout has computed, with its share of the prompt's."""
+        prompt, lengths = _shape(group.example, group.rollouts)
+        sharers = len(lengths) if self.backend.shares_prompts else 1
+        return [length + prompt / sharers for length in lengths]
 
     def recomputes(self, examples: Sequence[Any], rollouts: Sequence[Sequence[Rollout]]) -> bool:
         if (forced := self.config.execution.gradient_checkpointing) is not None:
@@ -180,6 +192,11 @@ class LanguageMemoryPlan(MemoryPlan):
         pages = math.ceil(paged_tokens / self.tuning.page_size)
         return SamplingLimits(rows, pages, tokens, lambda n: rows_within(1, costs.wave_row(n)))
 
+    def estimate_pass(self, examples: Sequence[Any], rollouts: GroupedRollouts) -> float:
+        """Return the bytes that the plan expects a training pass's activations to take."""
+        shapes = [*map(_shape, examples, rollouts)]
+        return self.costs.training_pass(shapes, self.recomputes(examples, rollouts))
+
     def estimate_sampling(self, prompt: int, rows: int) -> float:
         """Return the bytes that the plan expects a prompt's rows to add to the resident ones."""
         return self._fixed["sampling"] + self.costs.sampled_group(prompt, rows)
@@ -194,7 +211,7 @@ class LanguageMemoryPlan(MemoryPlan):
         limits = self.sampling_limits()
         records = self.tuning.is_gpu and self.config.execution.cuda_graphs
         tokens = min(
-            limits.pages * self.tuning.page_size, _GROWTH * limits.rows * self._longest_sample
+            limits.pages * self.tuning.page_size, CACHE_GROWTH * limits.rows * self._longest_sample
         )
         pages = self._samples_ahead * tokens * self.costs.model.cache(1)
         return records * limits.rows * self.costs.decoding_row + pages

@@ -12,13 +12,15 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from lever_grpo.models.decoding_weights import DecodingWeights
+from lever_grpo.models.flash_kernels import FlashKernel
+from lever_grpo.models.precision import Precision
 from lever_grpo.models.vision.families import Positions
 from lever_grpo.policies.language.attention import attention_windows
 from lever_grpo.policies.language.backend import Backend
-from lever_grpo.policies.language.head import Head, TokenLogprobs
+from lever_grpo.policies.language.head import Head
 from lever_grpo.policies.language.media_encoder import ExpandedPrompts, MediaEncoder
 from lever_grpo.policies.language.packing import Packing
-from lever_grpo.policies.language.span_attention import SpanAttention
+from lever_grpo.policies.language.shared_attention import SharedAttention
 from lever_grpo.rendering.renderer import Renderer
 from lever_grpo.rendering.tokens import Completions, Rendered
 
@@ -37,17 +39,23 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """Hand a layer's attention to the pass's layout, in the form that transformers calls.
 
-    A compiled layer is given its own `attend`, since reading its index would compile each apart.
+    A layer that is compiled whole, for decoding, is given its own `attend`.
     """
     attend = options.get("attend")
     if "layout" in options:
-        attend = partial(options["layout"].attend, module.layer_idx)
+        attend = partial(_attend_by_layout, options["layout"], module)
     if attend is None:  # so the model still works for anyone who calls it as usual
         return _SDPA(module, query, key, value, attention_mask, **options)
     if options.get("s_aux") is not None or options.get("softcap"):
         raise TypeError("its attention has sinks or capped scores")
     q, k, v = (states[0].transpose(0, 1) for states in (query, key, value))
     return attend(q, k, v, options.get("scaling") or query.shape[-1] ** -0.5)[None], None
+
+
+@torch.compiler.disable
+def _attend_by_layout(layout: Layout, module: Any, *states: Any) -> Tensor:
+    """Attend outside any compiled code, which would depend on the layer's index and the lengths."""
+    return layout.attend(module.layer_idx, *states)
 
 
 _SDPA = AttentionInterface()["sdpa"]
@@ -59,33 +67,30 @@ class PackedBackend(Backend):
     """Runs a model on one packed row of tokens, which holds each prompt once."""
 
     batches_media = chunks_head = shares_prompts = True
+    flash: type[FlashKernel] | None = None  # the device's kernel, if it has passed its check
 
-    def __init__(self, head: Head, renderer: Renderer, compute_dtype: torch.dtype) -> None:
-        super().__init__(head, renderer, compute_dtype)
+    def __init__(self, head: Head, renderer: Renderer, precision: Precision) -> None:
+        super().__init__(head, renderer, precision)
         model = self.model
         self.windows = attention_windows(model.config) or []
-        self.encoder = MediaEncoder(model, renderer) if renderer.processor else None
+        self.encoder = (
+            MediaEncoder(model, renderer, precision.weights) if renderer.processor else None
+        )
         self.text_model = (
             self.encoder.family.text_model(model) if self.encoder else model.base_model
         )
         self.decoding_weights = DecodingWeights()
 
-    def compute_logprobs(
-        self,
-        prompts: Sequence[Rendered],
-        completions: Completions,
-        temperature: float,
-        one_pass: bool = False,
-    ) -> TokenLogprobs:
+    def _predicting_states(
+        self, prompts: Sequence[Rendered], completions: Completions, one_pass: bool
+    ) -> Tensor:
         device = self.model.device
         expanded = self.expand(prompts)
         packing = Packing(expanded, completions, device)
-        row = range(len(packing.tokens))
-        layout = SpanAttention(packing.spans, row, self.windows, self.head.tuning, device)
+        layout = SharedAttention(packing, self.windows, self.head.tuning, self.flash)
         inputs = self.embed(torch.tensor([packing.tokens], device=device), expanded.features)
         hidden = self.run(inputs, self.position_ids(packing.positions), layout)
-        states = hidden.index_select(0, packing.logit_indices)
-        return self.head.from_hidden(states, packing.targets, temperature)
+        return hidden.index_select(0, packing.logit_indices)
 
     def expand(self, prompts: Sequence[Rendered]) -> ExpandedPrompts:
         """Return the prompts as the text model reads them, with their media encoded."""

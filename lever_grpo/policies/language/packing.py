@@ -1,11 +1,9 @@
 """Prompts and their completions in one row of tokens, with each prompt in it once.
 
 The row is a tree, flattened: the prompts, with any beginning that some of them share held once, and
-then each completion. The linear layers see no padding. Attention gathers what each token may see.
+then each completion. The linear layers see no padding.
 """
 
-from collections.abc import Sequence
-from functools import partial
 from itertools import chain
 
 import torch
@@ -15,31 +13,30 @@ from lever_grpo.policies.language.media_encoder import ExpandedPrompts
 from lever_grpo.policies.language.span_attention import Span
 from lever_grpo.rendering.tokens import Completions, Tokens
 
-# A completion of this many tokens, and this many times its prompt's, attends as one whole sequence
-# with its prompt. The plain causal kernel then saves more than the prompt's queries cost again.
-_LONG_COMPLETION, _TIMES_ITS_PROMPT = 512, 4
-
 
 class Packing:
-    """The packed row of one pass: its tokens, their positions, and the spans of attention."""
+    """The packed row of one pass: its tokens, their positions, and the indices of each sequence."""
 
     def __init__(
         self, expanded: ExpandedPrompts, completions: Completions, device: torch.device
     ) -> None:
+        self.device = device
         self.tokens: list[int] = []
         self.positions: Positions = []
         self._children: dict[tuple[int, int], int] = {}  # from an index and a token to the next
-        prompts = list(map(self._add_prompt, expanded.prompts, expanded.positions))
+        self.prompts = list(map(self._add_prompt, expanded.prompts, expanded.positions))
         # A completion's last token predicts nothing, so it is not computed.
-        branches = [
+        self.completions = [
             [Span(prompt, self._add_completion(tokens[:-1], prompt[-1])) for tokens in group]
-            for prompt, group in zip(prompts, completions, strict=True)
+            for prompt, group in zip(self.prompts, completions, strict=True)
         ]
-        self.spans = [*chain(*map(_spans, prompts, branches))]
-        tensor = partial(torch.tensor, dtype=torch.long, device=device)
-        self.targets = tensor([*chain(*chain(*completions))])  # every completion's tokens
-        predicting = (span.prefix[-1:] + span.tokens for span in chain(*branches))
-        self.logit_indices = tensor([*chain(*predicting)])  # what predicts each target
+        predicting = (span.prefix[-1:] + span.tokens for span in chain(*self.completions))
+        self.logit_indices = torch.tensor([*chain(*predicting)], device=device)  # of each token
+
+    def spans(self) -> list[Span]:
+        """Return spans that between them compute every token of the row."""
+        completions = (span for span in chain(*self.completions) if span.tokens)
+        return [*(Span([], prompt) for prompt in self.prompts), *completions]
 
     def _add_prompt(self, tokens: Tokens, positions: Positions) -> list[int]:
         """Add the tokens that no earlier prompt begins with, and return the indices of all."""
@@ -64,11 +61,3 @@ def positions_after(last: tuple[int, ...], count: int) -> Positions:
     """Return the positions of this many tokens of text, after a token at the position `last`."""
     first = max(last) + 1
     return [(position,) * len(last) for position in range(first, first + count)]
-
-
-def _spans(prompt: list[int], branches: Sequence[Span]) -> list[Span]:
-    """Return spans that between them compute every token of a prompt and its completions."""
-    long = max(_LONG_COMPLETION, _TIMES_ITS_PROMPT * len(prompt))
-    whole = [Span([], prompt + span.tokens) for span in branches if len(span.tokens) >= long]
-    short = [span for span in branches if 0 < len(span.tokens) < long]
-    return (whole or [Span([], prompt)]) + short

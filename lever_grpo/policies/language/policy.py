@@ -14,14 +14,16 @@ from transformers import GenerationConfig
 from lever_grpo.config.language import LanguageConfig
 from lever_grpo.core.rollouts import Example, GroupedRollouts
 from lever_grpo.errors import UserError
-from lever_grpo.models.checkpointing import checkpointable_layers, checkpointing
 from lever_grpo.models.decoding_weights import DecodingWeights, LiveWeights, MergedWeights
+from lever_grpo.models.layer_passes import checkpointable_layers, checkpointing, compiling
 from lever_grpo.models.layers import decoder_blocks
+from lever_grpo.models.precision import Precision
 from lever_grpo.models.tuning import DeviceTuning, tuning_for
 from lever_grpo.models.vision.families import part_of
 from lever_grpo.policies.language.backend_choice import assume_backend, choose_backend
 from lever_grpo.policies.language.footprint import measure_footprint, weight_sizes
 from lever_grpo.policies.language.head import Head
+from lever_grpo.policies.language.kernel_checks import compile_if_right
 from lever_grpo.policies.language.memory_plan import LanguageMemoryPlan, device_memory
 from lever_grpo.policies.language.packed_backend import PackedBackend
 from lever_grpo.policies.protocol import Policy, PolicyOutput, Weights, padded_loss_mask
@@ -50,7 +52,7 @@ class LanguagePolicy(Policy[Prompt]):
         model: Any,
         renderer: Renderer,
         config: LanguageConfig,
-        compute_dtype: torch.dtype,
+        precision: Precision,
         trains: bool = True,
     ) -> None:
         """Wrap a model without running it. `trains` says whether it is to get an optimiser."""
@@ -61,8 +63,8 @@ class LanguagePolicy(Policy[Prompt]):
         self._config = config
         self.master_dtype = None if config.lora.r else torch.float32
         self.max_actions = config.sampling.max_new_tokens
-        self.compute_dtype, is_float32 = compute_dtype, compute_dtype == torch.float32
-        if not is_float32:
+        self.precision = precision
+        if precision.update != torch.float32:
             self.logprob_tolerance = HALF_PRECISION_TOLERANCE
             # cuDNN plans anew for each length, and PyTorch has reports of NaN gradients from it.
             torch.backends.cuda.enable_cudnn_sdp(False)
@@ -92,20 +94,30 @@ class LanguagePolicy(Policy[Prompt]):
         trains_entropy = config.grpo.entropy_coef > 0 or config.loss.is_own
         head = Head(base, tuning or tuning_for(model.device), trains_entropy)
         pick_backend = choose_backend if verify else assume_backend
-        self.backend = pick_backend(head, renderer, config.execution.attention, self.compute_dtype)
-        with self.backend.autocast():
-            footprint = measure_footprint(self.backend, self._weight_sizes, self.compute_dtype)
+        self.backend = pick_backend(head, renderer, config.execution.attention, self.precision)
+        footprint = measure_footprint(self.backend, self._weight_sizes)
         self.mixes_groups = self.backend.batches_media or not renderer.processor
         budget = device_memory(config, model.device)
         self.memory = LanguageMemoryPlan(config, self.backend, footprint, budget, self.trains)
-        if isinstance(self.backend, PackedBackend) and config.sampler.runs_policy:
+        if not isinstance(self.backend, PackedBackend):
+            return
+        if config.sampler.runs_policy:
             self.backend.decoding_weights = self._decoding_weights(self.backend)
+        # ZeRO 3 frees a weight after its use, and compiled code would hold on to it.
+        if verify and self.trains and self.compiles and config.trainer.stage != 3:
+            compile_if_right(self.backend)
+
+    @property
+    def compiles(self) -> bool:
+        """Whether layers are to be compiled, which takes a minute that only training wins back."""
+        setting = self._config.execution.compile
+        return self.trains and self.model.device.type == "cuda" if setting is None else setting
 
     def _decoding_weights(self, backend: PackedBackend) -> DecodingWeights:
         """Return merged copies for float32 on a CPU that has room, or else the live weights."""
         roots = backend.text_model, backend.model.get_output_embeddings()
-        if self.compute_dtype != torch.float32 or backend.head.tuning.is_gpu:
-            return LiveWeights(*roots, dtype=self.compute_dtype, joins=not self.is_sharded)
+        if self.precision.weights != torch.float32 or backend.head.tuning.is_gpu:
+            return LiveWeights(*roots, dtype=self.precision.weights, joins=not self.is_sharded)
         merged = MergedWeights(*roots)
         return merged if self.memory.reserve_for_sampling(merged.size()) else DecodingWeights()
 
@@ -127,13 +139,19 @@ class LanguagePolicy(Policy[Prompt]):
             )
         recomputes = torch.is_grad_enabled() and self.memory.recomputes(examples, rollouts)
         recomputed = self._checkpointable if recomputes else []
-        with self.backend.autocast(), checkpointing(recomputed), self._reaching_every_part():
+        compiled = self.backend.compiled_layers
+        with compiling(compiled), checkpointing(recomputed), self._reaching_every_part():
             flat = self.backend.compute_logprobs(
-                segments.prompts, segments.completions, temperature, self.is_sharded
+                segments.prompts,
+                segments.completions,
+                temperature,
+                self.is_sharded,
+                segments.chosen,
             )
         loss_mask = padded_loss_mask(rollouts).to(self.model.device)
-        is_token = segments.covered.to(self.model.device)
-        log_probs, entropy = (x.new_zeros(is_token.shape).masked_scatter(is_token, x) for x in flat)
+        log_probs, entropy = (
+            x.new_zeros(loss_mask.shape).masked_scatter(loss_mask, x) for x in flat
+        )
         return PolicyOutput(log_probs, loss_mask, entropy)
 
     def _reaching_every_part(self) -> AbstractContextManager[Any]:

@@ -53,6 +53,15 @@ def earlier_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key in changed}
 
 
+def stored_precision(record: Mapping[str, Any], is_on_gpu: bool) -> str:
+    """Return what `model.dtype=auto` meant to a run, or `auto` if it never loaded its model.
+
+    Earlier releases did not note it. On a CPU they took float32, and on a GPU what we take.
+    """
+    has_begun = record["data_fingerprint"] is not None
+    return str(record.get("precision", "float32" if has_begun and not is_on_gpu else "auto"))
+
+
 def stored_inputs(record: Mapping[str, Any]) -> Inputs:
     """Return the hashes of a run's inputs.
 

@@ -10,6 +10,7 @@ import torch
 from lever_grpo.config.schema import LocalModel
 from lever_grpo.models import pretrained
 from lever_grpo.models.onednn_linear import use_onednn
+from lever_grpo.models.precision import choose_dtype
 from lever_grpo.runtime import console
 from lever_grpo.selector.readers.decoding import (
     DecodeResult,
@@ -80,7 +81,7 @@ class LocalReader:
         self.tokens = tokens
         self.max_new_tokens = max_new_tokens
         self.device = device
-        self.dtype = pretrained.choose_dtype(settings.dtype, device)
+        self.dtype = choose_dtype(settings.dtype, device)
 
     @cached_property
     def identity(self) -> Mapping[str, object]:

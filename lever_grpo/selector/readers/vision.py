@@ -14,6 +14,7 @@ from lever_grpo.engine import protocol as engine
 from lever_grpo.engine.local.sampler import LocalSampler
 from lever_grpo.errors import UserError
 from lever_grpo.models import pretrained
+from lever_grpo.models.precision import Precision, choose_dtype
 from lever_grpo.models.tuning import tuning_for
 from lever_grpo.policies.language.backend_choice import choose_backend
 from lever_grpo.policies.language.head import Head
@@ -71,7 +72,7 @@ class VisionReader:
             batch_size=None,
         )
         self.device = device
-        self.dtype = pretrained.choose_dtype(settings.dtype, device)
+        self.dtype = choose_dtype(settings.dtype, device)
 
     @cached_property
     def identity(self) -> Mapping[str, object]:
@@ -118,5 +119,5 @@ class VisionReader:
         )
         model = model.to(self.device).eval().requires_grad_(False)
         head = Head(model, tuning_for(self.device), trains_entropy=False)
-        backend = choose_backend(head, self.renderer, "shared", self.dtype)
+        backend = choose_backend(head, self.renderer, "shared", Precision(self.dtype, self.dtype))
         return LocalSampler(backend, self.decoding, MemoryPlan())

@@ -10,7 +10,7 @@ from typing import Any
 
 from lever_grpo.errors import UserError
 from lever_grpo.runs.folder import RunFolder
-from lever_grpo.runs.sharing import result_settings
+from lever_grpo.runs.result_settings import result_settings
 
 Settings = dict[str, Any]  # by dotted key
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from itertools import chain
+from typing import cast
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ from lever_grpo.strategies.reference import Reference, logprobs_with_kl
 from lever_grpo.training.memory.tracker import LiveBytes
 
 _FIRST_TOKEN = 20  # above the special tokens of small vocabularies
+_LENGTHS_TRIED = 200
 
 
 def run_worst_case(
@@ -30,7 +32,7 @@ def run_worst_case(
 ) -> dict[str, float]:
     """Return the peak bytes in tensors while sampling and while updating, under the memory plan.
 
-    Every prompt is this long, no two begin alike, and every completion runs to the limit.
+    Every prompt is this long, and no two begin alike. What a vision tower takes is estimated.
     """
     policy.memory.expect_prompts(prompt_tokens)
     count = -(-config.grpo.prompts_per_step // config.trainer.ranks)
@@ -81,7 +83,7 @@ def _sample(policy: LanguagePolicy, config: LanguageConfig, prompts: list[Prompt
     runner = ModelRunner(backend, draw, limits)
     growth = len(scheduler.running) * (pool.pages_for(length + limit) - pool.pages_for(length))
     runner.cache.reserve(pool.highest + 1 + growth, pool.capacity + 1)
-    with backend.autocast(keep_casts=True):
+    with backend.sampling(keep_casts=True):
         sequences, _ = runner.prefill(prefills)
         for sequence in sequences:
             sequence.tokens.append(_FIRST_TOKEN)
@@ -92,7 +94,7 @@ def _sample(policy: LanguagePolicy, config: LanguageConfig, prompts: list[Prompt
             width = pool.pages_for(length + limit)
             batch = batch._replace(tables=batch.tables[:, :1].repeat(1, width))
         runner.decoding_step(batch)
-    return 0
+    return policy.memory.encoding(length)
 
 
 def _update(
@@ -102,14 +104,32 @@ def _update(
     config: LanguageConfig,
     prompts: list[Prompt],
 ) -> float:
-    """Run a step's first pass, forward and backward, on top of an earlier pass's gradients."""
-    rollouts = [Rollout((_FIRST_TOKEN,) * policy.max_actions)] * config.grpo.full_group_size
-    groups = [Group(prompt, rollouts, []) for prompt in prompts]
-    limit = policy.memory.micro_batch_limit(groups, config.optimizer.micro_batch_size)
-    first = micro_batches(groups, limit, rank=0, world_size=1)[0]
+    """Run the fullest pass, forward and backward, on top of an earlier pass's gradients."""
+    prompts, rollouts = _fullest_pass(policy, config, prompts)
     for weight in policy.trainable_parameters():
         weight.grad = torch.zeros_like(weight)
-    output = logprobs_with_kl(strategy, reference, first.examples, first.rollouts, 1.0)
+    output = logprobs_with_kl(strategy, reference, prompts, rollouts, 1.0)
     (output.log_probs + output.entropy).sum().backward()
     policy.zero_grad()
-    return 0
+    in_tower = policy.memory.costs.tower.in_training(policy.memory.recomputes(prompts, rollouts))
+    return in_tower * sum(prompt.length for prompt in prompts)
+
+
+def _fullest_pass(
+    policy: LanguagePolicy, config: LanguageConfig, prompts: list[Prompt]
+) -> tuple[list[Prompt], list[list[Rollout]]]:
+    """Return the pass that takes the most memory, over all lengths that completions may have.
+
+    The longest completions need not give it. Shorter ones may fill the limit more closely, and may
+    keep their activations where those would have them recomputed.
+    """
+    plan, size = policy.memory, config.grpo.full_group_size
+    shortest = max(config.sampling.min_new_tokens, 1)
+    passes = []
+    for length in np.unique(np.geomspace(shortest, policy.max_actions, _LENGTHS_TRIED).round()):
+        rollouts = [Rollout((_FIRST_TOKEN,) * int(length))] * size
+        groups = [Group(prompt, rollouts, []) for prompt in prompts]
+        limit = plan.micro_batch_limit(groups, config.optimizer.micro_batch_size)
+        passes.append(micro_batches(groups, limit, rank=0, world_size=1)[0])
+    fullest = max(passes, key=lambda part: plan.estimate_pass(part.examples, part.rollouts))
+    return cast(list[Prompt], fullest.examples), fullest.rollouts

@@ -86,7 +86,7 @@ def test_sampler_and_trainer_give_the_models_own_log_probs(tmp_path, family):
 
 def test_a_head_that_we_get_wrong_sends_the_run_to_the_plain_path(chat_model, monkeypatch, capsys):
     right = head.Head.logits
-    monkeypatch.setattr(head.Head, "logits", lambda *arguments: 1.1 * right(*arguments))
+    monkeypatch.setattr(head.Head, "logits", lambda *a, **k: 1.1 * right(*a, **k))
     actor = Actor(chat_model, *SETTINGS)
     assert isinstance(actor.backend, HFBackend)
     [prompt], rollout = prompts_of(actor, ["get"]), Rollout((70, 71, 72))

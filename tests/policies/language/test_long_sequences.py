@@ -9,7 +9,6 @@ import transformers
 import lever_grpo
 from lever_grpo.core.rollouts import Rollout
 from lever_grpo.models import tuning
-from lever_grpo.policies.language import packing
 from lever_grpo.policies.language.packed_backend import PackedBackend
 from lever_grpo.training.memory.tracker import LiveBytes
 from tests.support import models
@@ -33,7 +32,6 @@ def either_tuning(request, monkeypatch):
     """With thresholds so low that short sequences reach every way of attending."""
     small = replace(getattr(tuning, request.param), queries_at_once=8, logits_at_once=4000)
     monkeypatch.setattr(tuning, "CPU", small)
-    monkeypatch.setattr(packing, "_LONG_COMPLETION", 30)
 
 
 @pytest.mark.usefixtures("either_tuning")
