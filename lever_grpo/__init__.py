@@ -1,6 +1,6 @@
 """GRPO experiments on Hydra and PyTorch Lightning."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -49,8 +49,10 @@ def fit(
     eval_dataset: Any = None,
     test_dataset: Any = None,
     reward_funcs: Sequence[Callable[..., Any] | str] | Callable[..., Any] | None = None,
-    tools: Sequence[Callable[..., Any]] | None = None,
+    tools: Sequence[Callable[..., Any] | tuple[Mapping[str, Any], Callable[..., Any]]]
+    | None = None,
     environment_factory: Callable[[], Any] | Mapping[str, Callable[[], Any]] | None = None,
+    agent: Callable[..., Awaitable[float | None]] | None = None,
     callbacks: Sequence[Any] | None = None,
     output_dir: str | Path | None = None,
 ) -> Run:
@@ -58,7 +60,7 @@ def fit(
 
     Each data set is a `datasets.Dataset` or a list of dicts. The two held-out ones may also be
     dicts of named sets. `reward_funcs`, `tools` and `environment_factory` are as TRL takes them,
-    and `callbacks` are Lightning's.
+    and `callbacks` are Lightning's. `agent` is what `environment.agent` would name.
 
     Raises `UserError` for a mistake in the settings or the inputs, and `Stopped` if the doctor
     stops the run.
@@ -70,7 +72,7 @@ def fit(
         "eval_dataset": eval_dataset,
         "test_dataset": test_dataset,
     }
-    functions = Functions(reward_funcs, tools, environment_factory)
+    functions = Functions(reward_funcs, tools, environment_factory, agent)
     return Run(*fit_run(overrides, datasets, functions, callbacks or (), output_dir))
 
 

@@ -10,10 +10,12 @@ from typing import Any
 from lever_grpo.config.functions import accepted_arguments, signature_of
 from lever_grpo.errors import UserError
 from lever_grpo.tasks import custom, math
+from lever_grpo.tasks.code.grading import code_tests
 from lever_grpo.tasks.video_qa import rewards as video_qa
 
 __all__ = [
     "answer_format",
+    "code_tests",
     "exact_match",
     "math_answer",
     "math_format",

@@ -181,14 +181,18 @@ def chat_files(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def chat_task(chat_files, chat_model):
-    """Overrides for a tiny chat model that is rewarded for writing certain letters."""
+    """Overrides for a tiny chat model that is rewarded for writing certain letters.
+
+    The reward runs in the trainer, which saves each of some hundred runs the start of a worker.
+    """
     files = [
         f"data.train={chat_files}/rows.jsonl",
         f"reward.functions=[{chat_files}/own.py:letters]",
     ]
     sizes = ["data.max_val=8", "data.max_test=8", "sampling.max_new_tokens=8", "grpo.group_size=4"]
     rates = ["grpo.lr=0.01", "sft.lr=0.01", "grpo.max_steps=3"]
-    return ["experiment=custom", f"model.name={chat_model}", *files, *sizes, *rates]
+    model = ["experiment=custom", f"model.name={chat_model}"]
+    return [*model, *files, *sizes, *rates, "execution.isolation=none"]
 
 
 @pytest.fixture(scope="session")

@@ -10,8 +10,9 @@ import lever_grpo
 from lever_grpo.__main__ import COMMANDS
 
 ROOT = Path(lever_grpo.__file__).parent
-LAYERS = """errors algorithm core runtime config data models rendering workers policies engine
-    episodes tasks strategies runs diagnostics training selector recipes sweeps commands rewards"""
+LAYERS = """errors sandbox algorithm core runtime config data models rendering workers policies
+    engine episodes tasks strategies runs diagnostics training selector recipes sweeps commands
+    rewards"""
 LAYERS = [*LAYERS.split(), *COMMANDS, "__main__", "__init__"]
 HOMES = {
     "hydra": ("commands", "config.files", "config.targets"),

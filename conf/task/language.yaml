@@ -18,14 +18,15 @@ chat:
   arguments: {} # for the chat template: +chat.arguments.enable_thinking=false
   max_prompt_tokens: null # null is what the model's context leaves
 
-environment: # with tools or a factory, a rollout is an episode of several turns
-  tools: [] # each is FILE.py:FUNCTION
+environment: # with tools, a factory or an agent, a rollout is an episode of several turns
+  tools: [] # each is FILE.py:NAME, of a function, a pair of a JSON schema and a function, or a list
   factory: null # FILE.py:CLASS, or a dict of them by the rows' `environment` column
+  agent: null # FILE.py:FUNCTION, which gets an OpenAI-compatible address
   max_turns: 8 # of the policy's
   max_observation_tokens: 1024 # of one message; a longer one is cut
   images: false # whether observations hold images; it matters only if no row has one
   timeout: 60.0 # seconds for one call
-  concurrency: 64 # calls at once; 0 makes them one by one, on the main thread
+  concurrency: null # calls at once; null is 64 in workers, and one sync call in the trainer
 
 lora:
   r: 16 # 0 trains every weight
@@ -52,6 +53,7 @@ execution:
   memory_gb: null # of each device, which batches are sized to fit; null is all that it has
   gradient_checkpointing: null # null recomputes activations only when the memory needs it
   compile: null # run the layers under torch.compile; null does when training on a GPU
+  isolation: auto # code named in the settings runs in workers; process: also objects given to fit; none: no code
   cuda_graphs: true # replay decoding steps on a GPU
 
 sampling:
@@ -89,6 +91,17 @@ completions: # the training groups that go to completions.jsonl
 
 optimizer:
   micro_batch_size: null # as many samples as fit
+
+teacher: # on-policy distillation
+  name: null # a model, a run's folder, or a server's name for its model
+  base_url: null # of an OpenAI-compatible server; null loads the teacher beside the policy
+  weight: 1.0 # of its log-prob less the policy's, in each token's advantage
+  reward_weight: 1.0 # of the reward's advantage; 0 distils alone
+  api_key_env: null
+  concurrency: 8
+  timeout: 60.0
+  retries: 4
+  outage_timeout: 600.0
 
 judge: # used when reward.functions lists `judge`
   name: null

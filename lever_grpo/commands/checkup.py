@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,7 @@ def check_up(config: Config, folder: RunFolder) -> None:
     try:
         with (
             tempfile.TemporaryDirectory() as scratch,
+            closing(task),
             context.runner.running(),
             doctor.stop_if_unscorable(),
         ):

@@ -1,7 +1,7 @@
 """Scoring a finished run, one of its kept steps or an untrained model on the test data."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 from lever_grpo.commands.job import Job
@@ -71,7 +71,7 @@ def _score(
     results = Results(
         task, titles={"grpo": f"step {export.step}"} if export and export.step else {}
     )
-    with serving(context.sampler, policy, task.test):
+    with closing(task), serving(context.sampler, policy, task.test):
         for entry in (*task.baselines(), export.stage if export else "start"):
             results.test[entry] = context.predict(task.test, entry)
     if ranks.rank() == 0:

@@ -38,6 +38,7 @@ class Functions(NamedTuple):
     rewards: Any
     tools: Any
     environment_factory: Any
+    agent: Any
 
 
 def fit_run(
@@ -112,17 +113,19 @@ def _data_source(name: str, rows: Any, objects: dict[str, Any]) -> str | dict[st
 
 
 def _function_settings(functions: Functions, objects: dict[str, Any]) -> dict[str, Any]:
-    """Add the functions to `objects`, unless they can be imported. Return their settings."""
+    """Add the functions to `objects`, and return their settings."""
 
     def listed(given: Any) -> Sequence[Any]:
         return given if isinstance(given, list | tuple) else [given]
 
-    rewards, tools, factory = functions
+    rewards, tools, factory, agent = functions
     settings: dict[str, Any] = {}
     if rewards is not None:
         settings["reward.functions"] = [_reward_source(each, objects) for each in listed(rewards)]
     if tools:
-        settings["environment.tools"] = [_source("tools", x, objects) for x in listed(tools)]
+        settings["environment.tools"] = [_tool_source(each, objects) for each in listed(tools)]
+    if agent is not None:
+        settings["environment.agent"] = _source("agent", agent, objects)
     source = partial(_source, "environment_factory", objects=objects)
     if isinstance(factory, Mapping):
         settings["environment.factory"] = {str(key): source(factory[key]) for key in factory}
@@ -146,17 +149,29 @@ def _reward_source(function: Callable[..., Any] | str, objects: dict[str, Any]) 
     return _source("reward_funcs", function, objects)
 
 
+def _tool_source(tool: Any, objects: dict[str, Any]) -> str:
+    """Return the entry of a function, or of a pair of a JSON schema and a function."""
+    if isinstance(tool, tuple):
+        return _under_free_name("tool", tool, objects)
+    return _source("tools", tool, objects)
+
+
 def _source(argument: str, function: Any, objects: dict[str, Any]) -> str:
-    """Return the name that imports a function or class, or else add it to `objects` under one."""
+    """Add a function or class to `objects`, under the name that imports it if there is one."""
     if not callable(function):
         raise UserError(f"{argument} takes functions or classes, not a {type(function).__name__}.")
     inner = getattr(function, "func", function)  # of a partial
     name = re.sub(r"\W", "", getattr(inner, "__name__", type(inner).__name__))
     module = getattr(function, "__module__", "__main__")
     if module != "__main__" and getattr(sys.modules.get(module), name, None) is function:
+        objects[f"{module}:{name}"] = function
         return f"{module}:{name}"
+    return _under_free_name(name, function, objects)
+
+
+def _under_free_name(name: str, value: Any, objects: dict[str, Any]) -> str:
     free = next(x for x in (name, *(f"{name}_{n}" for n in range(2, 999))) if x not in objects)
-    objects[free] = function
+    objects[free] = value
     return PREFIX + free
 
 
@@ -191,7 +206,7 @@ def _make_job(
     for key, value in settings.items():
         section, _, name = key.partition(".")
         if section not in values:
-            raise UserError("tools and environment_factory are for language models.")
+            raise UserError("tools, environment_factory and agent are for language models.")
         values[section][name] = value
     keys = [key_of(text) for text in overrides if text != f"experiment={AS_STORED}"]
     arguments = {"run": values.pop("run")} if "run" in values else {}

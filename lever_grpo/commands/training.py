@@ -106,7 +106,7 @@ class Training:
         ranks.on_all(lambda: task.identity)  # before a reward's own variables can change
         if earlier := self.earlier:
             ranks.on_rank_zero(lambda: check_inputs(earlier, config, task.fingerprint))
-        with context.runner.running():
+        with contextlib.closing(task), context.runner.running():
             # Only now, with all input read and checked, is anything in the folder replaced.
             run_id = ranks.on_rank_zero(lambda: self._prepare_folder(context))
             self.results = Results(task)

@@ -17,6 +17,8 @@ from lever_grpo.core.seeds import digest
 from lever_grpo.errors import UserError
 from lever_grpo.runtime import secrets
 
+_imported_contents: dict[Path, bytes] = {}
+
 
 def bind(
     section: str,
@@ -48,9 +50,21 @@ def bind(
 
 def find(name: str) -> Callable[..., Any]:
     """Import and return the function named `file.py:function` or `package.module:function`."""
+    return as_function(find_object(name), name)
+
+
+def as_function(value: Any, name: str) -> Callable[..., Any]:
+    """Return what a name has given, or raise `UserError` if that can't be called."""
+    if not callable(value):
+        raise UserError("{} has no function {}.".format(*name.rsplit(":", 1)))
+    function: Callable[..., Any] = value
+    return function
+
+
+def find_object(name: str) -> Any:
+    """Import and return whatever `file.py:name` or `package.module:name` is."""
     if name.startswith(objects.PREFIX):
-        given: Callable[..., Any] = objects.lookup(name)
-        return given
+        return objects.lookup(name)
     source, _, attribute = name.rpartition(":")
     is_file = source.endswith(".py")
     # The working folder is importable, as under `python -m`, and so are a file's neighbours.
@@ -60,10 +74,9 @@ def find(name: str) -> Callable[..., Any]:
         module = _import_file(Path(source)) if is_file else importlib.import_module(source)
     except (ImportError, OSError, SyntaxError, ValueError) as error:
         raise UserError(f"Can't load {name}: {error}.") from None
-    function: Callable[..., Any] | None = getattr(module, attribute, None)
-    if not callable(function):
+    if not hasattr(module, attribute):
         raise UserError(f"{source} has no function {attribute}.")
-    return function
+    return getattr(module, attribute)
 
 
 @contextmanager
@@ -135,12 +148,16 @@ def _is_importable_by_stem(path: Path) -> bool:
 
 
 def _import_file(path: Path) -> ModuleType:
-    """Import a Python file by its path, once for each process.
+    """Import a Python file by its path, and again only if it has changed.
 
     It gets its own name if that is free, since a spawned worker imports its functions by name.
     """
     path = path.expanduser().resolve()
     name = f"{path.stem}_{digest(str(path))[:8]}"
+    content = path.read_bytes()
+    if _imported_contents.get(path, content) != content:
+        sys.modules.pop(path.stem if _is_importable_by_stem(path) else name, None)
+    _imported_contents[path] = content
     if name not in sys.modules:
         if _is_importable_by_stem(path):
             return importlib.import_module(path.stem)

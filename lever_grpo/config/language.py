@@ -42,9 +42,10 @@ _IF_MASKS = Unused(lambda config: not _IF_NO_MASKS.when(config), "the prompt is 
 _IF_NO_JUDGE = Unused(
     lambda config: "judge" not in config.reward.functions, "reward.functions does not list judge"
 )
+_IF_NO_TEACHER = Unused(lambda config: not config.teacher.name, "teacher.name is not set")
 _IF_ONE_TURN = Unused(
     lambda config: not config.environment.has_episodes,
-    "there is neither environment.tools nor environment.factory",
+    "there is no environment.tools, environment.factory or environment.agent",
 )
 _IF_NO_LORA = Unused(lambda config: not config.lora.r, "lora.r=0 trains every weight")
 _IF_ADAPTER = Unused(lambda config: config.loads_adapter, "init_from's adapter has its own")
@@ -137,6 +138,7 @@ class Execution(Section):
     gradient_checkpointing: Annotated[bool | None, mark.FreeOnResume]
     memory_gb: Annotated[PositiveFloat | None, mark.FreeOnPredict, mark.Incidental]
     compile: Annotated[bool | None, mark.FreeOnPredict, mark.Incidental]
+    isolation: Annotated[Literal["auto", "process", "none"], mark.FreeOnPredict, mark.Incidental]
     cuda_graphs: Annotated[bool, mark.FreeOnPredict, mark.Incidental]
 
 
@@ -167,6 +169,7 @@ class Functions(Section):
     completions: Literal["auto", "text", "messages"] = "auto"
     timeout: Annotated[PositiveFloat, mark.FreeOnResume]
     retries: Annotated[NonNegativeInt, mark.FreeOnResume] = 2
+    workers: Annotated[PositiveInt, mark.Incidental] = 1
     on_error: Annotated[Literal["stop", "skip"], mark.FreeOnResume] = "stop"
 
     @model_validator(mode="after")
@@ -201,6 +204,23 @@ class Judge(Server):
     temperature: NonNegativeFloat
 
 
+class Teacher(Server):
+    """The model whose log-probs of the policy's own tokens are distilled into it."""
+
+    name: Annotated[str | None, mark.LocalPath, mark.StillUsed]  # type: ignore[assignment]
+    base_url: Annotated[str, Field(pattern=r"^https?://")] | None  # type: ignore[assignment]
+    weight: NonNegativeFloat
+    reward_weight: NonNegativeFloat
+
+    @model_validator(mode="after")
+    def _check_weights(self) -> Self:
+        if not (self.weight or self.reward_weight):
+            raise ValueError(
+                "weight and reward_weight are both 0, which leaves nothing to train on"
+            )
+        return self
+
+
 class LanguageConfig(Config):
     """The whole config of a run that trains a language model."""
 
@@ -216,6 +236,7 @@ class LanguageConfig(Config):
     execution: Execution
     sft: Annotated[Sft, _IF_NO_SFT]
     judge: Annotated[Judge, mark.FreeOnEvaluate, mark.FreeOnBranch, _IF_NO_JUDGE]
+    teacher: Annotated[Teacher, mark.FreeOnBranch, _IF_NO_TEACHER]
     media: Annotated[Media, mark.FreeOnPredict]
     segmenter: Annotated[Segmenter, _IF_NO_MASKS]
     tune_mm_llm: bool
@@ -239,6 +260,8 @@ class LanguageConfig(Config):
             raise ValueError("a language model samples for itself, so it needs grpo.mode=online")
         if "judge" in self.reward.functions and not (self.judge.name and self.judge.base_url):
             raise ValueError("the judge needs judge.name and judge.base_url")
+        if "teacher" in self.reward.functions and not self.teacher.name:
+            raise ValueError("the reward `teacher` needs teacher.name")
         if self.chat.wrap_text and self.chat.prerendered:
             raise ValueError("chat.wrap_text and chat.prerendered exclude each other")
         if self.chat.prerendered and self.environment.has_episodes:

@@ -21,6 +21,11 @@ def providing(objects: Mapping[str, Any]) -> Iterator[None]:
         _OBJECTS.reset(token)
 
 
+def given_sources() -> set[str]:
+    """Return the names that the settings have for the given objects, importable ones included."""
+    return {name if ":" in name else PREFIX + name for name in _OBJECTS.get({})}
+
+
 def lookup(source: str) -> Any:
     """Return the object that `fit:NAME` stands for, or raise `UserError` if it was not given."""
     name, objects = source.removeprefix(PREFIX), _OBJECTS.get({})
@@ -28,6 +33,6 @@ def lookup(source: str) -> Any:
         raise UserError(
             f"The run got {name} from lever_grpo.fit, as a Python object. To resume, pass it to "
             "fit again. Otherwise use the run that fit returns, or name files with data.test, "
-            "reward.functions, environment.tools and environment.factory."
+            "reward.functions, environment.tools, environment.factory and environment.agent."
         )
     return objects[name]

@@ -33,8 +33,8 @@ def convert_paths(values: dict[str, Any], convert: Callable[[str], str]) -> None
         for key in keys_with(marker):
             prefix, _, name = key.rpartition(".")
             section: Any = values.get(prefix) if prefix else values
-            # An endpoint's model name is the server's, even if a local folder has that name too.
-            is_local = isinstance(section, dict) and section.get("kind") != "endpoint"
+            # A served model's name is the server's, even if a local folder has that name too.
+            is_local = isinstance(section, dict) and not section.get("base_url")
             if is_local and section.get(name):
                 section[name] = _converted(section[name], change)
 

@@ -35,7 +35,8 @@ class Rollout:
 
     The actions follow the example's prompt, unless `contexts` says otherwise. Each of its entries
     has the index of an action, and all that the policy had read before that action. An episode has
-    one where its environment added to the prompt, and one after each image that it was shown.
+    one where its environment added to the prompt, and one after each image that it was shown. An
+    agent has one for each request that does not continue the one before.
     """
 
     actions: tuple[int, ...]

@@ -5,12 +5,11 @@ The same values give the same random numbers, so no generator's state needs savi
 
 import hashlib
 import json
-import pickle
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import sys
+from collections.abc import Mapping, Sequence
 from itertools import islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -32,30 +31,39 @@ def random_for(*parts: object) -> np.random.Generator:
     return np.random.default_rng(derive_seed(*parts))
 
 
-@contextmanager
-def seeded_globals(*parts: object) -> Iterator[Callable[[], bool]]:
-    """Seed the global generators of Python, NumPy and torch (CPU) from `parts`, then restore them.
+class SeededGlobals:
+    """Gives the global generators of Python, NumPy and torch (CPU) a state of its own in a block.
 
-    This makes a user's function reproducible when it draws from one of them. It yields a function
-    that says whether anything has.
+    This makes a user's function reproducible when it draws from one of them. The state follows from
+    `parts`, and goes on where it was if the block is entered again.
     """
-    import torch
 
-    def states() -> object:
-        arrays = [np.random.get_state(), torch.get_rng_state().numpy()]
-        return random.getstate(), pickle.dumps(arrays)
+    def __init__(self, *parts: object) -> None:
+        self._seed = derive_seed(*parts) % 2**32
+        self._own: dict[str, Any] = {}
+        self._outer: dict[str, Any] = {}
 
-    seed = derive_seed(*parts) % 2**32
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=[]):
-        for set_seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-            set_seed(seed)
-        seeded = states()
-        try:
-            yield lambda: states() != seeded
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+    def __enter__(self) -> None:
+        for name, (get_state, set_state, seed) in _global_generators().items():
+            self._outer[name] = get_state()
+            set_state(self._own[name]) if name in self._own else seed(self._seed)
+
+    def __exit__(self, *_: object) -> None:
+        for name, (get_state, set_state, _seed) in _global_generators().items():
+            if name in self._outer:
+                self._own[name] = get_state()
+                set_state(self._outer.pop(name))
+
+
+def _global_generators() -> dict[str, Any]:
+    """Return how to read, write and seed each generator. torch's counts once it is imported."""
+    generators = {
+        "python": (random.getstate, random.setstate, random.seed),
+        "numpy": (np.random.get_state, np.random.set_state, np.random.seed),
+    }
+    torch = getattr(sys.modules.get("torch"), "default_generator", None)
+    in_torch = {"torch": (torch.get_state, torch.set_state, torch.manual_seed)} if torch else {}
+    return generators | in_torch
 
 
 def random_split(

@@ -28,6 +28,7 @@ class Request(Generic[P]):
     seed: int | None = None  # None takes the likeliest action at every turn
     temperature: float = 1.0
     to_score: Sequence[tuple[int, ...]] = ()  # actions, which are scored at temperature 1
+    stop: tuple[str, ...] = ()  # strings that end a rollout, beside those of the settings
     name: str = "a prompt"  # for messages
     due: int = 0  # 0 if it is wanted now. Requests that are sampled ahead are served by this number
     is_turn: bool = False  # of an episode, whose next prompt will begin with this one and its reply

@@ -1,104 +1,127 @@
 """One episode's side of the user's code: its environment's instance, and the tools it may call."""
 
-import inspect
+import itertools
 from collections.abc import Callable, Mapping, Sequence
-from copy import deepcopy
+from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from lever_grpo.config.functions import accepted_arguments, signature_of
 from lever_grpo.core.episodes import ToolCall
 from lever_grpo.data.chat.conversations import ChatRow, Message
 from lever_grpo.data.chat.tools import tool_names
 from lever_grpo.data.media import media_columns
-from lever_grpo.episodes.observations import as_content, as_messages
-from lever_grpo.episodes.rewards.functions import validate_reward
+from lever_grpo.episodes import jobs
+from lever_grpo.episodes.content import as_content, as_messages
+from lever_grpo.episodes.loop import result_of
+from lever_grpo.episodes.rewards.scoring import validate_reward
 from lever_grpo.episodes.toolbox import Toolbox
 from lever_grpo.runtime import console
-from lever_grpo.workers.worker import CallFailure, Worker
+from lever_grpo.workers.calls import CallFailure, Home, Instance, InstanceLost
 
 _ERROR_CHARACTERS = 200  # of those that the doctor keeps
 
 
 class Environment:
-    """The tools and the environment of one episode. Its hooks raise `CallFailure`."""
+    """The tools and the environment of one episode. Its hooks raise `CallFailure`.
 
-    def __init__(self, toolbox: Toolbox, row: ChatRow) -> None:
-        self.toolbox, self.row, self.type = toolbox, row, toolbox.factory_of(row)
-        self.instance: Any = None
-        self._worker = Worker(toolbox.settings)
-        self._is_open = True
+    `seed` is its group's, and `index` its place in that. `home` is where its instance lives.
+    """
 
-    @property
-    def resets_async(self) -> bool:
-        """Whether the instance's `reset` is a coroutine function."""
-        return self.instance is not None and inspect.iscoroutinefunction(self.instance.reset)
+    def __init__(self, toolbox: Toolbox, row: ChatRow, seed: int, index: int, home: Home) -> None:
+        self.toolbox = toolbox
+        self.row = row
+        self.type = toolbox.factory_of(row)
+        self.instance = Instance(home) if self.type.placed else None
+        self._seed = seed
+        self._index = index
+        self._call_seeds = (("call", seed, index, number) for number in itertools.count())
+        self._closing: Future[Any] | None = None
 
-    def create(self) -> None:
-        """Make the instance, if there is a factory."""
-        if self.type.factory:
-            self.instance = self._worker.call(self.type.factory)
+    async def reset(self) -> list[Message]:
+        """Make any instance, call its `reset` with the row, and return what it adds to the prompt.
 
-    def reset(self, seed: int, rollout: int) -> list[Message]:
-        """Call `reset` with the row, and return what it adds to the prompt.
-
-        It gets the group's seed and the rollout's index in its group only if it names them.
+        All of a group draw the same random numbers in it, so that they pose the same problem.
         """
         if self.instance is None:
             return []
-        row, signature = self.row, signature_of(self.instance.reset)
-        offered: dict[str, Any] = {"seed": seed % 2**32, "rollout": rollout}
-        arguments = {name: offered[name] for name in offered if name in signature.parameters}
-        arguments |= deepcopy({**row.columns, "prompt": row.prompt})
-        arguments |= media_columns(row.media) if row.media else {}
-        reset = partial(self.instance.reset, **accepted_arguments(signature, arguments))
-        return list(self._call(reset, partial(as_messages, is_prompt=True)))
+        arguments = row_arguments(self.row), seed_arguments(self._seed, self._index)
+        convert = partial(as_messages, is_prompt=True)
+        seeded = {"seed": ("reset", self._seed), "needs_seed": True}
+        return list(await _awaited(self._submit(jobs.start, arguments, convert, **seeded)))
 
-    def call_tool(self, name: str, arguments: Mapping[str, Any]) -> tuple[Message, ToolCall]:
+    async def call_tool(self, name: str, arguments: Mapping[str, Any]) -> tuple[Message, ToolCall]:
         """Make one of the policy's calls, and return the message that answers it."""
         if name not in (names := tool_names(self.row.tools)):
             return refusal("", f"there is no tool {name[:40]}, only {', '.join(names)}")
-        function = self.toolbox.functions.get(name) or getattr(self.instance, name)
+        if name in self.toolbox.functions:
+            (code, pool), place = self.toolbox.functions[name]
+            call = partial(self.toolbox.call, convert=as_content, seed=next(self._call_seeds))
+            future = pool.submit(call(jobs.call_tool, code, (code.source, place, arguments)))
+        else:
+            future = self._submit(jobs.call_method, (name, arguments), as_content)
         try:
-            signature_of(function).bind(**arguments)
-        except TypeError as error:
-            return refusal(name, str(error))
-        try:
-            content = self._call(partial(function, **deepcopy(arguments)), as_content)
+            content = await _awaited(future)
+        except InstanceLost:
+            raise
         except CallFailure as failure:
-            return failed(name, failure)
+            return (
+                refusal(name, str(failure)) if failure.kind == "invalid" else failed(name, failure)
+            )
         return {"role": "tool", "name": name, "content": content}, ToolCall(name, "ok")
 
-    def answer(self, messages: Sequence[Message]) -> list[Message]:
+    async def answer(self, messages: Sequence[Message]) -> list[Message]:
         """Return the environment's answer to a reply without calls. None ends the episode."""
-        if not self.type.answers_replies:
+        if "on_reply" not in self.type.hooks:
             return []
-        copies = [dict(message) for message in messages]
-        return list(self._call(partial(self.instance.on_reply, copies), as_messages))
+        arguments = "on_reply", (list(map(dict, messages)),)
+        return list(await _awaited(self._submit(jobs.call_hook, arguments, as_messages)))
 
-    def reward(self) -> float | None:
-        """Return what the environment's `get_reward` gives for the episode."""
-        reward: float | None = self._call(self.instance.get_reward, validate_reward)
+    async def reward(self) -> float | None:
+        """Return what the environment's `get_reward` gives for the episode, if it has that."""
+        if "get_reward" not in self.type.hooks:
+            return None
+        future = self._submit(jobs.call_hook, ("get_reward", ()), validate_reward)
+        reward: float | None = await _awaited(future)
         return reward
 
-    def close(self) -> None:
-        """Close the instance, if it has been made and is still open, and end its thread."""
-        was_open, self._is_open = self._is_open, False
-        try:
-            if was_open and self.type.closes and self.instance is not None:
-                self._worker.call(self.instance.close)
-        except CallFailure as failure:
-            console.warn(f"The close of {self.type.source} {failure.description}.")
-        finally:
-            self._worker.stop()
+    def close(self) -> Future[None]:
+        """Close the instance, once. The future ends with that, and a failure is only warned of."""
+        closed = Future[None]()
+        closed.set_running_or_notify_cancel()  # so that nothing withdraws the call
 
-    def _call(self, function: Callable[[], Any], convert: Callable[[Any], Any]) -> Any:
-        returned = self._worker.call(function)
-        try:
-            return convert(returned)
-        except Exception as error:  # even `str` runs the user's code
-            problem = f"returned a {type(returned).__name__} that can't be used: {error}"
-            raise CallFailure(problem, problem) from None
+        def finish(closing: Future[Any]) -> None:
+            if not closing.cancelled() and isinstance(failure := closing.exception(), CallFailure):
+                console.warn(f"The close of {self.type.source} {failure.description}.")
+            closed.set_result(None)
+
+        if self._closing is None:
+            self._closing = closed
+            if "close" in self.type.hooks:
+                self._submit(jobs.call_hook, ("close", ()), jobs.ignored).add_done_callback(finish)
+            else:
+                closed.set_result(None)
+        return self._closing
+
+    def _submit(
+        self, job: Callable[..., Any], arguments: tuple[Any, ...], convert: Any, **options: Any
+    ) -> Future[Any]:
+        assert self.type.placed
+        assert self.instance
+        code, pool = self.type.placed
+        call = self.toolbox.call(job, code, arguments, (self.instance,), convert)
+        options.setdefault("seed", next(self._call_seeds))
+        return pool.submit(replace(call, changes_instance=True, **options))
+
+
+def row_arguments(row: ChatRow) -> dict[str, Any]:
+    """Return a row as the keywords that a `reset` or an agent gets."""
+    return {**row.columns, "prompt": row.prompt} | (media_columns(row.media) if row.media else {})
+
+
+def seed_arguments(seed: int, index: int) -> dict[str, Any]:
+    """Return the group's seed and the rollout's place in it, for a function that names them."""
+    return {"seed": seed % 2**32, "rollout": index}
 
 
 def refusal(name: str, problem: str) -> tuple[Message, ToolCall]:
@@ -115,3 +138,6 @@ def failed(name: str, failure: CallFailure) -> tuple[Message, ToolCall]:
 def _error_message(name: str, problem: str) -> Message:
     """Return a tool's message for an error, in the form that TRL gives it."""
     return {"role": "tool", "name": name or "unknown", "content": str({"error": problem})}
+
+
+_awaited = partial(result_of, is_call=True)

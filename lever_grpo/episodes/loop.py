@@ -6,8 +6,8 @@ that depends on timing. A run that repeats exactly needs a fixed one.
 
 import threading
 import types
-from collections.abc import Callable, Coroutine, Generator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Coroutine, Generator, Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
 from lever_grpo.engine.protocol import Sampler
@@ -17,7 +17,8 @@ Result = TypeVar("Result")
 
 class _Wait(NamedTuple):
     future: Future[Any]
-    is_call: bool  # of the user's code
+    is_call: bool = False  # of the user's code
+    is_for_wave: bool = False
 
 
 _Episode = Coroutine[_Wait, None, Any]
@@ -30,15 +31,23 @@ def result_of(future: Future[Result], is_call: bool = False) -> Generator[_Wait,
     return future.result()
 
 
+@types.coroutine
+def next_wave() -> Generator[_Wait, None, None]:
+    """Let an episode await the moment to ask for its next turn, which may be at once."""
+    now = Future[None]()
+    now.set_result(None)
+    yield _Wait(now, is_for_wave=True)
+
+
 class EpisodeLoop:
     """Steps a sampler, and resumes each coroutine when what it awaits has come.
 
-    With `threads`, that many calls of the user's code run at once. With 0 they run on this thread.
+    Beside a server, episodes go on during the update, unless their code `needs_main_thread`.
     """
 
-    def __init__(self, sampler: Sampler[Any], threads: int = 0) -> None:
+    def __init__(self, sampler: Sampler[Any], needs_main_thread: bool) -> None:
         self.sampler = sampler
-        self._threads = ThreadPoolExecutor(threads) if threads else None
+        self._has_background = sampler.has_own_weights and not needs_main_thread
         self._episodes: dict[Future[Any], tuple[_Episode, _Wait]] = {}  # by result, oldest first
         self._changed = threading.Event()
         self._background: threading.Thread | None = None
@@ -50,14 +59,6 @@ class EpisodeLoop:
         self._resume(result, episode)
         result.add_done_callback(self._drop)
         return result
-
-    async def call(self, function: Callable[[], Result]) -> Result:
-        """Call the user's code, while the other episodes go on."""
-        if self._threads:
-            return await result_of(self._threads.submit(function), is_call=True)
-        returned = Future[Result]()
-        returned.set_result(function())
-        return await result_of(returned, is_call=True)
 
     def wait(self, results: Sequence[Future[Result]], ahead: bool = False) -> list[Result]:
         """Return these results, or raise the first error among them and cancel the rest.
@@ -80,7 +81,7 @@ class EpisodeLoop:
             raise
         finally:
             self.sampler.rest()
-        if self._episodes and self._threads and self.sampler.has_own_weights:
+        if self._episodes and self._has_background:
             self._background = threading.Thread(target=self._advance_in_background, daemon=True)
             self._background.start()
         return [result.result() for result in results]
@@ -100,11 +101,11 @@ class EpisodeLoop:
         """Step the sampler and resume what is ready. With no such work, wait for a change."""
         is_sampling = self.sampler.step(ahead)
         waits = {result: wait for result, (_, wait) in self._episodes.items()}
-        is_wave_over = not is_sampling and all(x.future.done() for x in waits.values() if x.is_call)
+        is_wave_over = not (is_sampling or any(wait.is_call for wait in waits.values()))
         ready = [
             result
             for result, wait in waits.items()
-            if wait.future.done() and (is_wave_over or not (in_waves and wait.is_call))
+            if wait.future.done() and (is_wave_over or not (in_waves and wait.is_for_wave))
         ]
         for result in ready:
             if result in self._episodes:  # unless an earlier one's failure has cancelled it

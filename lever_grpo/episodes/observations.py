@@ -1,6 +1,6 @@
-"""Turning whatever a tool or an environment returns into messages of bounded size."""
+"""Cutting a tool's or an environment's messages to a bounded size."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +10,6 @@ from lever_grpo.data.chat.conversations import Message
 from lever_grpo.data.pictures import Picture, PictureInMemory, picture_of
 from lever_grpo.rendering.turns import TurnRenderer
 from lever_grpo.runtime import secrets
-
-Content = str | list[dict[str, Any]]  # text, or typed parts
 
 
 @dataclass(frozen=True)
@@ -30,29 +28,6 @@ class Observation:
         parts = self.message["content"]
         content = [x | {"image": next(images)} if x["type"] == "image" else x for x in parts]
         return {**self.message, "content": content}
-
-
-def as_content(returned: Any) -> Content:
-    """Return an image, or a list of typed parts, as parts. Anything else becomes its text."""
-    if isinstance(returned, Image):
-        return [{"type": "image", "image": returned}]
-    is_parts = isinstance(returned, list) and returned and all(map(_is_part, returned))
-    return returned if is_parts else str(returned)
-
-
-def as_messages(returned: Any, is_prompt: bool = False) -> list[Message]:
-    """Return what a hook gave as messages. A bare content is the user's, and None is none.
-
-    Only a prompt may have earlier replies in it.
-    """
-    if returned is None or (isinstance(returned, list) and not returned):
-        return []
-    listed = returned if isinstance(returned, list) else [returned]
-    if not all(isinstance(x, Mapping) and "role" in x for x in listed):
-        return [{"role": "user", "content": as_content(returned)}]
-    if any(message["role"] == "assistant" for message in listed[-1 if is_prompt else 0 :]):
-        raise ValueError("only the policy writes the assistant's messages")
-    return [{**message, "content": as_content(message.get("content", ""))} for message in listed]
 
 
 def bounded(message: Message, turns: TurnRenderer, max_tokens: int) -> Observation:
@@ -84,10 +59,3 @@ def _pictures(images: Sequence[Any], turns: TurnRenderer) -> tuple[Picture, ...]
         raise ValueError("an image needs a vision-language model, and environment.images=true")
     loaded = (image if isinstance(image, Image) else picture_of(image).load() for image in images)
     return tuple(map(PictureInMemory.of, loaded))
-
-
-def _is_part(value: Any) -> bool:
-    """Return whether a value is a part of a message, and not a record that has a `type` field."""
-    if not isinstance(value, dict) or (kind := value.get("type")) not in ("text", "image"):
-        return False
-    return value.keys() == {"type", kind}

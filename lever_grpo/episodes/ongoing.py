@@ -15,7 +15,7 @@ from lever_grpo.rendering.context import Context
 from lever_grpo.rendering.tool_calls import ToolCallParser
 from lever_grpo.rendering.transcript import Transcript
 from lever_grpo.rendering.turns import TurnRenderer
-from lever_grpo.workers.worker import CallFailure
+from lever_grpo.workers.calls import CallFailure
 
 Answer = tuple[Message, ToolCall | None]  # a message for the policy, and any call that it answers
 
@@ -30,11 +30,7 @@ class EpisodeRules:
 
 
 class OngoingEpisode:
-    """One episode, which takes each turn in three steps: `add_reply`, `respond` and `observe`.
-
-    Only `respond` runs the user's code, and only the other two use the tokenizer. So the responses
-    of many episodes can be made on threads of their own.
-    """
+    """One episode, which takes each turn in three steps: `add_reply`, `respond` and `observe`."""
 
     def __init__(
         self, rules: EpisodeRules, example: PromptExample, environment: Environment
@@ -92,20 +88,21 @@ class OngoingEpisode:
             except ValueError as error:
                 self._parse_error = str(error)
         text = rules.turns.renderer.decode_completion(reply.actions, rules.config.sampling.stop)
-        self._messages.append(message or _as_message(text, splits_thought=bool(tools)))
+        self._messages.append(message or as_message(text, splits_thought=bool(tools)))
         self._transcript.add_reply(reply)
         has_calls = bool(message or self._parse_error)
         self._truncated = reply.truncated or (has_calls and self._is_last_turn)
         self.has_ended = self._truncated or self.failure is not None
 
-    def respond(self) -> list[Answer]:
+    async def respond(self) -> list[Answer]:
         """Make the latest reply's calls in their order, or else let the environment answer it."""
         if self._parse_error:
             return [refusal("", self._parse_error)]
         if calls := self._messages[-1].get("tool_calls"):
             functions = (call["function"] for call in calls)
-            return [self.environment.call_tool(x["name"], x["arguments"]) for x in functions]
-        return [(x, None) for x in self.environment.answer([*self._prompt, *self._messages])]
+            return [await self.environment.call_tool(x["name"], x["arguments"]) for x in functions]
+        answers = await self.environment.answer([*self._prompt, *self._messages])
+        return [(message, None) for message in answers]
 
     def observe(self, answers: Sequence[Answer]) -> None:
         """Append the answers, or end the episode if there are none or no room for a reply."""
@@ -174,7 +171,7 @@ class OngoingEpisode:
         return observation
 
 
-def _as_message(reply: str, splits_thought: bool) -> Message:
+def as_message(reply: str, splits_thought: bool) -> Message:
     """Return a reply without calls as a message. With tools, TRL gives the thought a field."""
     thought, has_thought, answer = reply.rpartition("</think>")
     if not (splits_thought and has_thought):

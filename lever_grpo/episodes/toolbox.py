@@ -1,58 +1,91 @@
-"""Finding the tools and environments that the settings name, and what each of them offers."""
+"""Finding the tools, environments or agent that the settings name, and what each of them offers."""
 
-import inspect
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import suppress
-from contextvars import copy_context
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import NamedTuple
 
 from transformers.utils.chat_template_utils import get_json_schema
 
 from lever_grpo.config.environment import EnvironmentSettings
-from lever_grpo.config.functions import find
 from lever_grpo.data.chat.conversations import ChatRow
-from lever_grpo.data.chat.tools import Tools, tool_names
+from lever_grpo.data.chat.tools import Tools, tool_names, tools_in
+from lever_grpo.episodes import jobs
 from lever_grpo.errors import UserError
-from lever_grpo.workers.worker import CallFailure, Worker
+from lever_grpo.workers.calls import Call, CallFailure, Code, Instance
+from lever_grpo.workers.description import stand_in
+from lever_grpo.workers.placement import Pool, Role, Workers, ask
 
-_HOOKS = ("reset", "get_reward", "on_reply")  # the public methods that are not tools
+
+class Placed(NamedTuple):
+    """Some of the user's code, and the pool that calls it."""
+
+    code: Code
+    pool: Pool
 
 
 @dataclass(frozen=True)
 class EnvironmentFactory:
     """What the episodes of one factory have in common. Those with tools alone have no factory."""
 
-    source: str  # its name in the settings
-    factory: Callable[[], Any] | None
+    placed: Placed | None
     tools: Tools  # the run's functions, and then its own methods
-    has_reward: bool = False
-    answers_replies: bool = False
-    closes: bool = False
+    hooks: frozenset[str] = frozenset()
+
+    @property
+    def source(self) -> str:
+        """Its name in the settings."""
+        return self.placed.code.source if self.placed else ""
 
 
 class Toolbox:
-    """A run's tools and environments. The user's code is loaded when it is first needed."""
+    """A run's tools and environments, or its agent. Each is loaded when it is first needed."""
 
-    def __init__(self, settings: EnvironmentSettings) -> None:
+    def __init__(self, settings: EnvironmentSettings, workers: Workers) -> None:
         self.settings = settings
-        self._context = copy_context()  # which holds the objects that `fit` was given
+        self.workers = workers
+        self.call = partial(Call, timeout=settings.timeout, setting="environment.timeout")
+        self._tools = [self._placed("tool", source) for source in settings.tools]
+        self._factories = {x: self._placed("environment", y) for x, y in settings.factories.items()}
+        self._agent = self._placed("agent", settings.agent) if settings.agent else None
+        self._names: set[str] = set()
+
+    @property
+    def has_reward(self) -> bool:
+        """Whether an environment or the agent may give a reward."""
+        return bool(self.agent) or any("get_reward" in x.hooks for x in self.factories.values())
+
+    @property
+    def names(self) -> set[str]:
+        """The names that the code of the environments or the agent mentions."""
+        return self._names if self.agent or self.factories else set()
+
+    @property
+    def runs_inline(self) -> bool:
+        """Whether any call would hold up the thread that makes it."""
+        return any(x.pool.is_inline for x in (*self._tools, *self._factories.values()))
 
     @cached_property
-    def functions(self) -> dict[str, Callable[..., Any]]:
-        """The tools that belong to no environment, by name."""
-        found = [self._context.run(find, source) for source in self.settings.tools]
-        return dict(zip(tool_names(_schemas(found)), found, strict=True))
+    def agent(self) -> Placed | None:
+        """The agent, if the run has one."""
+        if self._agent:
+            code, pool = self._agent
+            call = Call(jobs.describe_agent, code, (code.source,))
+            self._names |= ask(pool, call, f"The agent {code.source}")
+        return self._agent
+
+    @cached_property
+    def functions(self) -> dict[str, tuple[Placed, int]]:
+        """The tools that belong to no environment: by name, their entry and their place in it."""
+        places = [(x, i) for x, schemas in self._described for i in range(len(schemas))]
+        return dict(zip(tool_names(self._schemas), places, strict=True))
 
     @cached_property
     def factories(self) -> dict[str | None, EnvironmentFactory]:
         """The environments' factories, by the name that rows give. A single one is under None."""
-        named = self.settings.factory
-        if named is None:
-            return {None: EnvironmentFactory("", None, _schemas([*self.functions.values()]))}
-        sources: dict[Any, str] = named if isinstance(named, dict) else {None: named}
-        return {name: self._inspect(source) for name, source in sources.items()}
+        inspected = {name: self._inspect(placed) for name, placed in self._factories.items()}
+        return inspected or {None: EnvironmentFactory(None, self._schemas)}
 
     def factory_of(self, row: ChatRow) -> EnvironmentFactory:
         """Return the factory of a row's environment, or raise ValueError if it names none."""
@@ -63,43 +96,58 @@ class Toolbox:
             raise ValueError(f"its environment column has {name[:40]}, and not one of: {known}")
         return self.factories[name]
 
-    def _inspect(self, source: str) -> EnvironmentFactory:
+    @cached_property
+    def _described(self) -> list[tuple[Placed, Tools]]:
+        described = []
+        for code, pool in self._tools:
+            call = Call(jobs.describe_tools, code, (code.source,))
+            tools = ask(pool, call, f"The tool {code.source}")
+            described.append((Placed(code, pool), _schemas_of(tools)))
+        return described
+
+    @property
+    def _schemas(self) -> Tools:
+        return _distinct([schema for _, schemas in self._described for schema in schemas])
+
+    def _placed(self, role: Role, source: str) -> Placed:
+        return Placed(Code(source), self.workers.pool_for(role, source))
+
+    def _inspect(self, placed: Placed) -> EnvironmentFactory:
         """Make one instance, to find its methods, and close it again."""
-        factory, worker = self._context.run(find, source), Worker(self.settings)
-        try:
-            instance = worker.call(factory)
-        except CallFailure as failure:
-            worker.stop()
-            raise UserError(f"The environment {source} {failure.description}.") from None
-        # The class is asked, since asking the instance would run its properties.
-        names = [name for name, _ in inspect.getmembers(type(instance), inspect.isfunction)]
-        closes = "close" in names and not inspect.signature(instance.close).parameters
-        if closes:
+        (code, pool), instances = placed, (Instance(),)
+        subject = f"The environment {code.source}"
+        found = ask(
+            pool, self.call(jobs.describe_environment, code, (code.source,), instances), subject
+        )
+        if "close" in found.hooks:
+            closing = self.call(jobs.call_hook, code, ("close", ()), instances, jobs.ignored)
             with suppress(CallFailure):  # it may count on having been reset
-                worker.call(instance.close)
-        worker.stop()
-        if "reset" not in names:
-            raise UserError(f"The environment {source} has no method reset.")
-        reserved = (*_HOOKS, "close") if closes else _HOOKS
-        methods = [getattr(instance, x) for x in names if x not in reserved and x[0] != "_"]
-        tools = _schemas([*self.functions.values(), *methods])
-        hooks = {"has_reward": "get_reward" in names, "answers_replies": "on_reply" in names}
-        return EnvironmentFactory(source, factory, tools, closes=closes, **hooks)
+                pool.submit(closing).result()
+        if "reset" not in found.hooks:
+            raise UserError(f"{subject} has no method reset.")
+        self._names |= found.names
+        tools = _distinct([*self._schemas, *_schemas_of(found.tools)])
+        return EnvironmentFactory(placed, tools, frozenset(found.hooks))
 
 
-def _schemas(functions: list[Callable[..., Any]]) -> Tools:
-    """Return the functions' JSON schemas, as `transformers` writes them for a chat template."""
+def _schemas_of(tools: Sequence[jobs.ToolDescription]) -> Tools:
+    """Return tools' JSON schemas, in the form that `transformers` gives a chat template."""
     schemas = []
-    for function in functions:
-        try:
-            schemas.append(get_json_schema(function))
-        except Exception as error:  # it has several errors of its own, and lets others through
-            raise UserError(
-                f"{getattr(function, '__qualname__', function)} can't be a tool: "
-                f"{str(error).rstrip('.!')}. A tool is a function with type hints, and with a "
-                "docstring that describes each argument under Args. An environment's method is no "
-                "tool if its name starts with _."
-            ) from None
+    for tool in tools:
+        if isinstance(tool, bytes):
+            function = stand_in(tool)
+            try:
+                schemas.append(get_json_schema(function))
+            except Exception as error:  # it has several errors of its own, and lets others through
+                raise jobs.not_a_tool(function.__name__, error) from None
+        elif wrapped := tools_in(dict(tool)):
+            schemas.append(dict(wrapped[0]))
+        else:
+            raise UserError(f"A tool's JSON schema needs a name, and is {str(tool)[:60]}.")
+    return schemas
+
+
+def _distinct(schemas: Tools) -> Tools:
     for name in (names := tool_names(schemas)):
         if names.count(name) > 1:
             raise UserError(f"There are two tools named {name}. Rename one.")

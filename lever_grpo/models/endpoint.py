@@ -95,7 +95,7 @@ class Endpoint:
         except (self.openai.OpenAIError, *_MALFORMED_REPLY_ERRORS) as error:
             return _status(error)
 
-    def complete(self, prompt: str, **options: Any) -> Any:
+    def complete(self, prompt: str | list[int], **options: Any) -> Any:
         """Return the reply of the completions API."""
         body = {"prompt": prompt}
         return self._create(lambda client: client.completions, body, options)

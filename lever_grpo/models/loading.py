@@ -90,6 +90,12 @@ def load_model(
     return make_trainable(model, config, adapter, is_vlm).to(device)
 
 
+def load_frozen(base: str, adapter: Path | None, dtype: torch.dtype, trust: bool) -> Any:
+    """Load a text model that is only to be run, with its adapter if it has one."""
+    model = pretrained.load("AutoModelForCausalLM", base, dtype=dtype, trust_remote_code=trust)
+    return (_with_adapter(model, adapter) if adapter else model).requires_grad_(False)
+
+
 def _quantization_options(
     config: LanguageConfig, auto_class: str, base: str, dtype: torch.dtype, device: torch.device
 ) -> dict[str, Any]:

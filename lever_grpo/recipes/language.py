@@ -24,12 +24,14 @@ from lever_grpo.episodes.rewards.combined import Rewards
 from lever_grpo.episodes.rewards.judge import LlmJudge
 from lever_grpo.episodes.rewards.reward_model import RewardModel
 from lever_grpo.episodes.runner import Runner
+from lever_grpo.episodes.teacher import TeacherReward
 from lever_grpo.episodes.toolbox import Toolbox
 from lever_grpo.errors import UserError
 from lever_grpo.models.rope import fix_rotary_factors
 from lever_grpo.policies.language.policy import LanguagePolicy
 from lever_grpo.recipes.model_source import ModelSource
 from lever_grpo.recipes.other_models import other_models_bytes
+from lever_grpo.recipes.teacher_source import load_teacher
 from lever_grpo.runs.context import RunContext
 from lever_grpo.runs.export import Export
 from lever_grpo.runs.folder import start_date
@@ -46,6 +48,7 @@ from lever_grpo.tasks.chat.used_columns import check_rows
 from lever_grpo.tasks.own import own_spec
 from lever_grpo.training.module import StageModule
 from lever_grpo.training.supervised import SupervisedModule
+from lever_grpo.workers.placement import Workers
 
 CHECKS = PolicyChecks(
     preflight=[template_mismatch, episodes.tools_ignored],
@@ -61,6 +64,7 @@ def build(config: LanguageConfig, device: torch.device) -> tuple[LanguagePolicy,
     """
     with without_garbage_collection():
         source, task = load_task(config, device)
+        _add_teacher(task, device)
         return source.load(device, is_sharded=config.trainer.shards_weights), task
 
 
@@ -120,6 +124,8 @@ def reopen(
         test = splits.test
     start, today = (export.path, export.date) if export else (config.init_from, None)
     source, task = _source_and_task(config, spec, Splits([], [], test), rewards, start, today)
+    if "teacher" in config.reward.functions:
+        _add_teacher(task, device)
     policy = source.policy(device, trains=False)
     policy.memory.overhead += other_models_bytes(config, policy.memory.tuning.is_gpu)
     in_training = export.longest_sequence if export else 0
@@ -169,7 +175,11 @@ def _runner(
 ) -> Runner[Any]:
     if not config.environment.has_episodes:
         return Runner(sampler)
-    toolbox = toolbox or Toolbox(config.environment)
+    toolbox = toolbox or Toolbox(config.environment, Workers(config))
+    if toolbox.agent:
+        from lever_grpo.episodes.agents.runner import AgentRunner  # with its server
+
+        return AgentRunner(sampler, config, policy.renderer, toolbox)
     return MultiTurnRunner(sampler, config, policy.renderer, toolbox)
 
 
@@ -204,14 +214,23 @@ def _rewards(config: LanguageConfig, spec: TaskSpec, device: torch.device) -> Re
         if source.startswith("hf:")
     }
     judge = LlmJudge(config.judge, config.cache_dir)
-    return Rewards(settings, {**spec.rewards, "judge": judge, **models})
+    graders: dict[str, Any] = {"judge": judge, "teacher": TeacherReward(), **models}
+    return Rewards(settings, {**spec.rewards, **graders}, spec.workers)
+
+
+def _add_teacher(task: ChatTask, device: torch.device) -> None:
+    """Load the teacher, if the run has one."""
+    if task.config.teacher.name:
+        task.teacher = load_teacher(task.config, task.renderer, device)
+        if "teacher" in task.rewards.functions:
+            task.rewards.functions["teacher"].code.value.teacher = task.teacher
 
 
 def _read_rows(config: LanguageConfig, spec: TaskSpec, data: Data) -> dict[str, list[ChatRow]]:
     """Read the data, or generate sample data, and return the rows of each split that it has."""
     rows = spec.read_splits(data)
     if data.train is None:
-        if not (config.data.is_own_task or config.environment.factory):
+        if not (config.data.is_own_task or config.environment.poses_problems):
             console.say("No data.train: using generated sample data.")
         rows = spec.sample_rows(data) | rows
     if set(config.reward.functions) <= set(spec.rewards):

@@ -1,4 +1,4 @@
-"""The memory of the models that share a device with the policy: reward models and SAM2.
+"""The memory of the models beside the policy: reward models, SAM2, a teacher.
 
 It is counted from their configs, so a run and a dry run without weights come to the same plan.
 """
@@ -12,6 +12,7 @@ from lever_grpo.config.language import LanguageConfig
 from lever_grpo.episodes.rewards.reward_model import TOKENS_AT_ONCE
 from lever_grpo.models import pretrained
 from lever_grpo.policies.language.activation_costs import layer_values
+from lever_grpo.recipes.teacher_source import locate_teacher
 from lever_grpo.runs.model_record import model_sources
 
 _SAM_STRIDE = 4  # pixels, in its first and largest feature map
@@ -22,14 +23,18 @@ def other_models_bytes(config: LanguageConfig, is_gpu: bool) -> int:
     """Return those models' weights, with the activations of each one's largest pass."""
     total = 0
     trust = config.model.trust_remote_code
-    for source in config.reward.functions:
-        if source.startswith("hf:"):
-            name = source.removeprefix("hf:")
-            hf_config = pretrained.load("AutoConfig", name, trust_remote_code=trust)
-            build = transformers.AutoModelForSequenceClassification.from_config
-            weights = _weight_count(build, hf_config, trust_remote_code=trust)
-            activations = TOKENS_AT_ONCE * layer_values(hf_config.get_text_config())
-            total += (weights + activations) * (2 if is_gpu else 4)
+    text_models: list[tuple[str, Any]] = [
+        (source.removeprefix("hf:"), transformers.AutoModelForSequenceClassification)
+        for source in config.reward.functions
+        if source.startswith("hf:")
+    ]
+    if config.teacher.name and not config.teacher.base_url:
+        text_models.append((locate_teacher(config)[0], transformers.AutoModelForCausalLM))
+    for name, auto_class in text_models:
+        hf_config = pretrained.load("AutoConfig", name, trust_remote_code=trust)
+        weights = _weight_count(auto_class.from_config, hf_config, trust_remote_code=trust)
+        activations = TOKENS_AT_ONCE * layer_values(hf_config.get_text_config())
+        total += (weights + activations) * (2 if is_gpu else 4)
     if "segmenter.name" in model_sources(config):
         segmenter = config.segmenter
         with pretrained.silence_warnings():  # of a checkpoint that is for video

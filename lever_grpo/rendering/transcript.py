@@ -10,23 +10,21 @@ class Transcript:
     """The policy's replies and the observations between them. Nothing in it is ever rewritten."""
 
     def __init__(self, prompt: Context, is_examples_prompt: bool) -> None:
-        self.context = prompt  # all that the policy has read and written
+        self.context = prompt  # all that the policy reads before its next token
         self.observations: list[range] = []  # as indices into the actions
-        self._prompt = prompt
+        self.length = 0  # of the replies and observations, with their images expanded
+        self._actions: list[int] = []
         self._contexts = [] if is_examples_prompt else [(0, prompt)]
         self._loss_mask: list[bool] = []
         self._log_probs: list[float] = []
         self._policy_log_probs: list[float] = []
         self._versions: list[int] = []
 
-    @property
-    def length(self) -> int:
-        """The number of tokens after the prompt, with the observations' images expanded."""
-        return self.context.length - self._prompt.length
-
     def add_reply(self, reply: Rollout) -> None:
         """Append a turn of the policy's."""
         self.context += Context.of(Rendered(tokens=reply.actions))
+        self.length += len(reply.actions)
+        self._actions += reply.actions
         self._loss_mask += reply.loss_mask
         self._log_probs += reply.log_probs or ()
         self._policy_log_probs += reply.policy_log_probs
@@ -36,6 +34,8 @@ class Transcript:
         """Append what the environment wrote, up to where the policy's next turn begins."""
         start, count = len(self._loss_mask), len(observation.tokens)
         self.context += observation
+        self.length += observation.length
+        self._actions += observation.tokens
         self.observations.append(range(start, start + count))
         self._loss_mask += [False] * count
         self._log_probs += [0.0] * count
@@ -44,11 +44,18 @@ class Transcript:
         if observation.media:
             self._contexts.append((start + count, self.context))
 
+    def begin_sequence(self, prompt: Context) -> None:
+        """Have the next reply follow another prompt, and not what came before it."""
+        start = len(self._actions)
+        self.context = prompt
+        self.observations.append(range(start, start))
+        self._contexts.append((start, prompt))
+
     def rollout(self, truncated: bool = False, episode: Episode | None = None) -> Rollout:
         """Return the whole as one rollout. It has log-probs if its replies were sampled."""
         is_sampled = len(self._log_probs) == len(self._loss_mask)
         return Rollout(
-            actions=self.context.tokens[len(self._prompt.tokens) :],
+            actions=tuple(self._actions),
             truncated=truncated,
             log_probs=tuple(self._log_probs) if is_sampled else None,
             policy_log_probs=tuple(self._policy_log_probs) if is_sampled else (),

@@ -7,7 +7,7 @@ from typing import Any
 
 from lever_grpo.config.schema import Config
 from lever_grpo.core.rollouts import Prediction
-from lever_grpo.core.seeds import seeded_globals
+from lever_grpo.core.seeds import SeededGlobals
 from lever_grpo.engine.protocol import Sampler
 from lever_grpo.episodes.runner import Runner
 from lever_grpo.errors import Unscorable
@@ -73,7 +73,7 @@ class RunContext:
         """Evaluate the baseline with this name, or else the policy. Ranks share the examples."""
         predictor = self.task.baselines().get(name) or self._evaluate
         for_training = self.sampler.take_throughput()
-        with self.sampling(), seeded_globals("evaluation"):
+        with self.sampling(), SeededGlobals("evaluation"):
             predictions = self.split_sampling(predictor, examples)
         self.sampler.throughput = for_training
         if not any(prediction.scores for prediction in predictions):

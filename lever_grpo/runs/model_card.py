@@ -44,6 +44,7 @@ def _caveats(settings: Mapping[str, Any]) -> list[str]:
         "its presence and frequency penalties": sampling["presence_penalty"]
         or sampling["frequency_penalty"],
         "its tools and environment": environment["tools"] or environment["factory"],
+        "its agent": environment.get("agent"),
     }
     needed = ", and ".join(filter(needs.get, needs))
     return [f"Outside lever-grpo, generation also needs {needed}."] if needed else []

@@ -10,7 +10,7 @@ from PIL.Image import Image
 
 from lever_grpo.config.selector import SelectorConfig
 from lever_grpo.core.rollouts import Group, GroupedRollouts, Prediction, RewardResult
-from lever_grpo.core.seeds import digest, seeded_globals
+from lever_grpo.core.seeds import SeededGlobals, digest
 from lever_grpo.data.media import paths_of
 from lever_grpo.data.pictures import Picture
 from lever_grpo.data.rows import Row
@@ -88,7 +88,7 @@ class ReaderTask(Task[Query]):
         replies = iter(self._read_and_grade(pairs, "Reading"))
         results = []
         for group, seed in zip(rollouts, seeds or [query.id for query in examples], strict=True):
-            with seeded_globals("reward", seed):
+            with SeededGlobals("reward", seed):
                 results.append([compute_reward(self.reward, next(replies).evidence) for _ in group])
         return results
 
@@ -180,7 +180,7 @@ class ReaderTask(Task[Query]):
                 f"as then: {file.meta.get('data')}."
             )
         groups = []
-        with seeded_globals(self.config.seed):
+        with SeededGlobals(self.config.seed):
             for stored in file.groups(len(self.bank), self.shots):
                 query = replace(self.train[stored.query], pool=torch.tensor(stored.pool))
                 groups.append(stored.to_group(query, self.reward))
@@ -217,7 +217,7 @@ class ReaderTask(Task[Query]):
         pairs = list(zip(queries, picks, strict=True))
         predictions = []
         for (query, ids), reply in zip(pairs, self._read_and_grade(pairs, "Reading"), strict=True):
-            with seeded_globals("reward", query.id):
+            with SeededGlobals("reward", query.id):
                 reward = compute_reward(self.reward, reply.evidence).reward
             evidence = reply.evidence or {}
             scores = {key: evidence[key] for key in ("accuracy", "probability") if key in evidence}

@@ -7,7 +7,7 @@ import torch
 
 from lever_grpo.config.functions import bind
 from lever_grpo.config.selector import SelectorConfig
-from lever_grpo.core.seeds import seeded_globals
+from lever_grpo.core.seeds import SeededGlobals
 from lever_grpo.data.splits import Splits
 from lever_grpo.diagnostics.doctor import PolicyChecks
 from lever_grpo.episodes.runner import Runner
@@ -102,7 +102,7 @@ def load(config: SelectorConfig, export: Path, device: torch.device) -> TrainedS
 def _stored_task(config: SelectorConfig) -> StoredTask:
     """Build the task whose embeddings and rewarded selections all come from files."""
     reward, embeddings = _bind_reward(config), read_matrix(Path(str(config.data.embeddings)))
-    with seeded_globals(config.seed):
+    with SeededGlobals(config.seed):
         return StoredTask(config, bank_from_embeddings(embeddings), reward)
 
 

@@ -49,6 +49,7 @@ def parse_row(record: Record, data: Data, labelled: bool) -> ChatRow:
         exchange.is_whole,
         tools=tools_in(without_nulls(tools) if record.is_padded else tools),
         columns=columns,
+        prompt_column=exchange.column.strip() if isinstance(exchange.prompt, str) else "",
         joined=joined.columns,
         answer_is_reply=exchange.is_whole and column_key(column) != "answer",
         is_instruction=exchange.is_instruction or is_composed,

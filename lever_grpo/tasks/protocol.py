@@ -12,7 +12,8 @@ from PIL.Image import Image
 from lever_grpo.core.estimates import summarise
 from lever_grpo.core.rollouts import Group, GroupedRollouts, Prediction, RewardResult, Rollout
 from lever_grpo.core.seeds import digest
-from lever_grpo.episodes.runner import Runner
+from lever_grpo.episodes.runner import OnGroup, Runner
+from lever_grpo.episodes.teacher import Teacher
 from lever_grpo.policies.protocol import E, Policy
 
 _GRADERS_VERSION = 1  # raise it when a built-in grader would give some answer another score
@@ -34,6 +35,7 @@ class Task(ABC, Generic[E]):
     baselines_are_costly = False  # whether a baseline takes as long to evaluate as the policy
     has_media = False  # whether a language model has to see images or clips
     brings_groups = False  # whether its stored groups come from a file, and so cost nothing
+    teacher: Teacher | None = None  # whose log-probs are distilled into the policy
     stored_share = 1.0  # the fraction of its stored groups that a dry run has collected
 
     @abstractmethod
@@ -88,6 +90,16 @@ class Task(ABC, Generic[E]):
 
     def begin_step(self, step: int, steps: int, epoch: int) -> None:
         """Note how far GRPO has come, for rewards that depend on it."""
+
+    def early_scoring(self, step: int | None) -> OnGroup[E] | None:
+        """Return a function that starts on a group's rewards while others sample, if there can be.
+
+        `compute_rewards` then finds them by the seed. `step` is the group's, if it is a later one.
+        """
+        return None
+
+    def close(self) -> None:
+        """End the processes that run the user's code."""
 
     def set_cache_dir(self, folder: Path) -> None:
         """Set the folder where collected rollouts are saved for resuming."""

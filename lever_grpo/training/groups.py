@@ -114,7 +114,8 @@ class GroupCollector:
 
         def sample(share: Sequence[int]) -> list[list[Rollout]]:
             prompts = [examples[slot] for slot in share]
-            return context.runner.rollouts(prompts, size, [seeds[slot] for slot in share])
+            own_seeds, on_group = [seeds[slot] for slot in share], self.task.early_scoring(None)
+            return context.runner.rollouts(prompts, size, own_seeds, on_group=on_group)
 
         context.policy.keep_media(examples)
         with self.timed("sample"), context.sampling():
@@ -149,7 +150,9 @@ class GroupCollector:
         examples, seeds = self._prompts_and_seeds(plan[index].examples, (index, 0))
         among, size = self.context.sampler.sampling_ranks, self.settings.full_group_size
         share = ranks.share_of(examples, among), size, ranks.share_of(seeds, among)
-        return _StartedBatch(examples, seeds, self.context.runner.start_ahead(*share, index + 1))
+        on_group = self.task.early_scoring(index * self.settings.updates_per_rollout)
+        groups = self.context.runner.start_ahead(*share, index + 1, on_group)
+        return _StartedBatch(examples, seeds, groups)
 
     def _rewarded(
         self, examples: list[Example], rollouts: list[list[Rollout]], seeds: list[int]
@@ -159,8 +162,8 @@ class GroupCollector:
             return self.task.compute_rewards(prompts, groups, [seeds[i] for i in share])
 
         with self.timed("reward"):
-            split = self.context.split_sampling if self.context.runner.keeps_state else ranks.split
-            results = split(reward, range(len(examples)))
+            # A group's environments and begun rewards are with the rank that sampled it.
+            results = self.context.split_sampling(reward, range(len(examples)))
         if self.settings.overlong_share and self.config.task == "language":
             results = [list(map(self._penalised, *x)) for x in zip(rollouts, results, strict=True)]
         return [Group(*parts) for parts in zip(examples, rollouts, results, strict=True)]

@@ -19,6 +19,7 @@ from lever_grpo.strategies.reference import Reference, with_kl
 from lever_grpo.training import metrics
 from lever_grpo.training.advantages import StepAdvantages, mean_by_rollout
 from lever_grpo.training.data import StageData
+from lever_grpo.training.distillation import distilled
 from lever_grpo.training.groups import GroupCollector
 from lever_grpo.training.learning_rate import LearningRate
 from lever_grpo.training.module import StageModule
@@ -61,6 +62,10 @@ class GRPOModule(StageModule):
             # A rollout's advantage is how much better it did than its group.
             scored = [group.scored() for group in self.groups]
             advantages = self.estimator(scored)
+            if self.task.teacher:
+                with self.timed("teacher"):
+                    advantages, of_teacher = distilled(self.context, scored, advantages)
+                self.batch_metrics |= of_teacher
             self.advantages = list(map(mean_by_rollout, advantages, scored))
             self.batch_metrics |= metrics.advantage_metrics(self.advantages)
             self.train_batch = self._train_batch(batch, scored, advantages)

@@ -1,1 +1,1 @@
-"""Running users' code under a time limit."""
+"""Running users' code: in processes that a time limit can kill, or else in the trainer."""

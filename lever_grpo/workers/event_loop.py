@@ -1,36 +1,28 @@
-"""The event loop on which users' async reward functions, tools and environments run."""
+"""Event loops in threads of their own: one for users' coroutines, and one that tends workers."""
 
 import asyncio
 import threading
-from collections.abc import Coroutine
-from concurrent.futures import Future
+from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Literal
 
 _starting = threading.Lock()
 
 
-def submit(coroutine: Coroutine[Any, Any, Any]) -> Future[Any]:
-    """Start a coroutine on the shared loop. Cancelling its future cancels it."""
+def event_loop(owner: Literal["user", "workers"]) -> asyncio.AbstractEventLoop:
+    """Return a running loop. Users have only one, since an async client is tied to its first."""
     with _starting:
-        return asyncio.run_coroutine_threadsafe(coroutine, _event_loop())
-
-
-def run_coroutine(coroutine: Coroutine[Any, Any, Any]) -> Any:
-    """Run a coroutine on the shared loop, and wait for its result."""
-    future = submit(coroutine)
-    try:
-        return future.result()
-    finally:
-        future.cancel()
+        return _started_loop(owner)
 
 
 @cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """Return the loop, which runs in its own thread.
-
-    There is only one, since an async client is tied to the loop that first used it.
-    """
+def _started_loop(owner: str) -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
+
+    def run() -> None:
+        while True:
+            with suppress(SystemExit):  # which fails the task that raised it, and no other
+                loop.run_forever()
+
+    threading.Thread(target=run, name=f"{owner} loop", daemon=True).start()
     return loop

@@ -16,13 +16,14 @@ MACHINE = "cache_dir overwrite trainer"
 INCIDENTAL = f"""{MACHINE} resume logger doctor sweep loggers profiler completions data.on_omission
     checkpoint.{{every_seconds,shard_above_gb,every_steps,keep}}
     sampler.{{base_url,python,gpus,arguments,sleep,weights_dir,timeout,outage_timeout}}
-    execution.{{memory_gb,cuda_graphs}} environment.concurrency"""
+    execution.{{memory_gb,cuda_graphs,compile,isolation}} environment.concurrency reward.workers"""
 FILES = "data.{train,val,test,rollouts,embeddings,media_root}"
 PREDICT = """step sampler cache_dir overwrite
     data.{input_column,prompt_columns,encoding,skip_bad_rows,on_omission,media_root}"""
 EVALUATE = "eval trainer reward data.{test,max_test,target_column,task_column}"
 SELECTOR = f"{PREDICT} media.cache_gb selector.{{shots,pool,pool_size}}"
-LANGUAGE = f"""{PREDICT} chat environment media execution.{{attention,memory_gb,cuda_graphs}}
+LANGUAGE = f"""{PREDICT} chat environment media
+    execution.{{attention,memory_gb,cuda_graphs,compile,isolation}}
     model.{{dtype,quantization}} segmenter.{{name,size}}
     sampling.{{min_new_tokens,max_new_tokens,presence_penalty,frequency_penalty,stop,batch_size}}"""
 STORED = "data.rollouts=r.json data.embeddings=e.pt"
@@ -55,12 +56,12 @@ def outermost(keys):
         (
             mark.FunctionName,
             """data.kind loss.name advantage.name reward.{name,functions}
-            environment.{tools,factory}""",
+            environment.{tools,factory,agent}""",
         ),
         (
             mark.LocalPath,
             f"""{FILES} init_from model.name chat.template selector.encoder segmenter.name
-            branch_from image_encoder.name""",
+            branch_from image_encoder.name teacher.name""",
         ),
         (
             mark.FreeOnResume,
@@ -68,7 +69,8 @@ def outermost(keys):
             callbacks environment.timeout lr.on_extension
             execution.gradient_checkpointing sampling.batch_size reward.{{timeout,retries,on_error}}
             model.{{api_key_env,base_url,concurrency,timeout,outage_timeout,retries}}
-            judge.{{api_key_env,base_url,concurrency,timeout,outage_timeout,retries}}""",
+            judge.{{api_key_env,base_url,concurrency,timeout,outage_timeout,retries}}
+            teacher.{{api_key_env,base_url,concurrency,timeout,outage_timeout,retries}}""",
         ),
         (
             mark.UsedByCollect,
@@ -139,7 +141,9 @@ for line, by_reason in UNUSED.items():
         reason = "a selector has an exact KL and a fixed length"
         by_reason[reason] = "grpo.{kl_bias_correction,overlong_share}"
     else:
-        reason = "there is neither environment.tools nor environment.factory"
+        by_reason["teacher.name is not set"] = """teacher.{base_url,weight,reward_weight}
+            teacher.{api_key_env,concurrency,timeout,retries,outage_timeout}"""
+        reason = "there is no environment.tools, environment.factory or environment.agent"
         by_reason[reason] = (
             "environment.{max_turns,max_observation_tokens,images,timeout,concurrency}"
         )

@@ -33,10 +33,12 @@ def misbehave(how: str) -> str:
     }[how]()
 
 
-@pytest.fixture(scope="module", params=[64, 0], ids=["threads", "main thread"])
+@pytest.fixture(
+    scope="module", params=["environment.concurrency=64", "execution.isolation=process"]
+)
 def player(qwen, request):
     limits = ("environment.timeout=0.5", "environment.max_observation_tokens=120")
-    return Player(qwen, *limits, f"environment.concurrency={request.param}", tools=[add, misbehave])
+    return Player(qwen, *limits, request.param, tools=[add, misbehave])
 
 
 @pytest.mark.parametrize(
@@ -101,7 +103,8 @@ def test_the_tools_of_all_episodes_run_at_once(qwen, is_async):
         return await async_barrier.wait()
 
     tool = gather if is_async else meet
-    groups = Player(qwen, tools=[tool]).play(call(tool.__name__), "ok", examples=2, count=3)
+    player = Player(qwen, *["environment.concurrency=6"] * (not is_async), tools=[tool])
+    groups = player.play(call(tool.__name__), "ok", examples=2, count=3)
     assert {x.episode.messages[1]["content"] for group in groups for x in group} == set("012345")
 
 
@@ -110,7 +113,7 @@ def test_without_concurrency_a_tool_may_use_signals(qwen):
         """Set a handler."""
         return signal.signal(signal.SIGUSR2, signal.getsignal(signal.SIGUSR2))
 
-    player = Player(qwen, "environment.concurrency=0", tools=[ring])
+    player = Player(qwen, tools=[ring])
     assert player.episode(call("ring"), "ok").calls[0].outcome == "ok"
 
 
@@ -161,7 +164,7 @@ def test_an_environment_written_for_trl(qwen):
     results = player.task.compute_rewards(player.task.train[:2], groups)
     terms = [result.terms for group in results for result in group]
     assert terms == [{"seen": -n / 2, "environment": n} for n in (1, 2, 3, 4)]
-    assert [len(x.episode.environment.threads) for x in groups[0]] == [1, 1]
+    assert [len(x.episode.environment.value.threads) for x in groups[0]] == [1, 1]
     assert made.opened == []
     secrets = [[x.episode.first_observation for x in group] for group in groups]
     assert secrets[0][0] == secrets[0][1] != secrets[1][0]

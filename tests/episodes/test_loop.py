@@ -10,6 +10,7 @@ from lever_grpo.engine.local.model_runner import ModelRunner
 from tests.support.episodes import Player
 
 STOPS = "sampling.stop=[a,e,o,i,t,s,n,r]"
+AT_ONCE = "environment.concurrency=8"
 
 
 def chatter(on_reply):
@@ -53,7 +54,7 @@ def test_ahead_no_episode_waits_for_anothers_call(chat_model):
             has_ended.set()
 
     has_ended, waits = threading.Event(), []
-    player = Player(chat_model, STOPS, factory=chatter(on_reply))
+    player = Player(chat_model, STOPS, AT_ONCE, factory=chatter(on_reply))
     started = player.runner.start_ahead(player.task.train[:1], 2, [0], due=1)
     [group] = player.runner.loop.wait(started, ahead=True)
     assert waits == [True]
@@ -63,7 +64,7 @@ def test_ahead_no_episode_waits_for_anothers_call(chat_model):
 def test_otherwise_no_log_prob_depends_on_how_long_the_calls_take(chat_model):
     def log_probs(seconds):
         factory = chatter(lambda index, _: time.sleep(seconds(index)))
-        [group] = Player(chat_model, STOPS, factory=factory).play(count=6)
+        [group] = Player(chat_model, STOPS, AT_ONCE, factory=factory).play(count=6)
         return [rollout.log_probs for rollout in group]
 
     assert log_probs(lambda index: index / 100) == log_probs(lambda index: (6 - index) / 100)

@@ -63,7 +63,9 @@ def call(name="add", **arguments):
 class Player:
     """A policy with its task and its environment, built as a run builds them."""
 
-    def __init__(self, model, *overrides, rows=ROWS, tools=(), factory=None, rewards=()):
+    def __init__(
+        self, model, *overrides, rows=ROWS, tools=(), factory=None, rewards=(), agent=None
+    ):
         objects = {each.__name__: each for each in (*tools, *rewards)} | {"rows": rows}
         line = ["experiment=custom", f"model.name={model}", "sampling.max_new_tokens=600"]
         line += ["data.train='fit:rows'"] * bool(rows)
@@ -72,6 +74,8 @@ class Player:
             line += [f"{key}=[{names}]"] * bool(functions)
         if factory:
             line, objects = [*line, "environment.factory='fit:made'"], objects | {"made": factory}
+        if agent:
+            line, objects = [*line, "environment.agent='fit:agent'"], objects | {"agent": agent}
         self.config = config = composed(*line, *overrides)
         with providing(objects):
             self.policy, self.task = language.build(config, torch.device("cpu"))

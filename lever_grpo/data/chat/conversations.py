@@ -40,6 +40,7 @@ class ChatRow(Row):
     tools: Tools = ()  # for the chat template
     is_instruction: bool = False  # whether its plain text is a request, and no text to continue
     answer_is_reply: bool = False  # whether its `answer` is only a copy of its completion
+    prompt_column: str = ""  # that its prompt came from, which `columns` lacks
     needs_judge: bool = False  # it has nothing that a rule could check
     seen_size: tuple[int, int] | None = None  # of its first medium, as the model gets it
 

@@ -28,7 +28,8 @@ def boundary_leak(probe: Probe) -> Findings:
             )
     for rollout in probe.flat_rollouts:
         # An end token may close a turn, but the policy has chosen nothing right after it.
-        is_followed = map(all, pairwise(rollout.loss_mask))
+        starts, pairs = dict(rollout.contexts), enumerate(pairwise(rollout.loss_mask), start=1)
+        is_followed = (all(pair) and place not in starts for place, pair in pairs)
         followed_tokens = compress(rollout.actions, is_followed)
         if early := sum(token in renderer.end_ids for token in followed_tokens):
             yield Finding(

@@ -38,7 +38,7 @@ def dead_groups(window: Window) -> Findings:
     Ties that come from a solved task are not reported, unless they leave stored groups useless.
     """
     tied = [group for group in window.groups if group.scored and not group.live]
-    if window.can_warn:
+    if window.can_warn and not window.task.teacher:  # whose every token has an advantage
         yield from (_check_stored if window.stored else _check_online)(window, tied)
 
 

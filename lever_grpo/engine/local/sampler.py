@@ -158,7 +158,8 @@ class LocalSampler(Sampler[Rendered]):
 
     def _add_tokens(self, sequence: Sequence, tokens: list[int]) -> int:
         """Append tokens until one is an end token or completes a stop string. Return how many."""
-        renderer, stops = self.backend.renderer, self.settings.stop
+        renderer = self.backend.renderer
+        stops = *self.settings.stop, *sequence.owner.request.stop
         for count, token in enumerate(tokens, start=1):
             sequence.tokens.append(token)
             if sequence.forced:

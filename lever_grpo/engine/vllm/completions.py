@@ -69,12 +69,16 @@ class Completions:
         """Return `count` continuations of a rollout, each by a chunk or else to its end."""
         settings, prompt = self.settings, request.prompt
         written = len(start.actions)
+        stops = [*settings.stop, *request.stop]
         tokens = prompt.room(settings.max_new_tokens) - written
         # vLLM's penalties would not see the earlier chunks.
         may_chunk = not (settings.presence_penalty or settings.frequency_penalty)
-        if may_chunk and (request.due or len(settings.stop) > _MAX_STOP_STRINGS):
+        if may_chunk and (request.due or len(stops) > _MAX_STOP_STRINGS):
             tokens = min(tokens, _CHUNK_TOKENS)
-        parameters = self._sampling_parameters(written, tokens) | {"n": count, "temperature": 0}
+        parameters = self._sampling_parameters(written, tokens, stops) | {
+            "n": count,
+            "temperature": 0,
+        }
         if seed is not None:  # vLLM gives a group's rollouts this seed and the ones after it
             parameters |= {"temperature": request.temperature, "seed": seed % 2**62}
         at_once = _MEDIA_REQUESTS_AT_ONCE if prompt.media else _TEXT_REQUESTS_AT_ONCE
@@ -83,7 +87,7 @@ class Completions:
         fields = {"sampling_params": parameters}
         reply, version = await self._generate(prompt, start.actions, fields, at_once)
         choices = sorted(reply["choices"], key=lambda choice: choice["index"])
-        return [self._extended(start, choice, version, tokens) for choice in choices]
+        return [self._extended(start, choice, version, tokens, stops) for choice in choices]
 
     async def _score(self, prompt: Rendered, completions: Sequence[Tokens]) -> list[Rollout]:
         """Score completions, with one request for all the tokens that follow the same start.
@@ -121,7 +125,7 @@ class Completions:
         kind = has_clip and self.dispatcher.server.needs.adapts_vision
         return await self.dispatcher.generate(body_for, at_once, kind)
 
-    def _sampling_parameters(self, written: int, tokens: int) -> Json:
+    def _sampling_parameters(self, written: int, tokens: int, stops: list[str]) -> Json:
         settings = self.settings
         return {
             "top_p": settings.top_p,
@@ -134,13 +138,15 @@ class Completions:
             "logit_bias": dict.fromkeys(self.renderer.placeholder_ids, _NEVER) or None,
             "stop_token_ids": self.renderer.end_ids,
             "ignore_eos": True,  # the server's own end tokens, which may be more than ours
-            "stop": settings.stop[:_MAX_STOP_STRINGS],
-            "detokenize": bool(settings.stop),
+            "stop": stops[:_MAX_STOP_STRINGS],
+            "detokenize": bool(stops),
             "skip_special_tokens": False,
             "logprobs": 0,
         }
 
-    def _extended(self, start: Rollout, choice: Json, version: int, asked_for: int) -> Rollout:
+    def _extended(
+        self, start: Rollout, choice: Json, version: int, asked_for: int, stops: list[str]
+    ) -> Rollout:
         """Add a choice to a rollout, and end that where the local sampler would have ended it."""
         new = choice["token_ids"]
         tokens = (*start.actions, *new)
@@ -148,12 +154,12 @@ class Completions:
 
         def has_stop_string(length: int) -> bool:
             text = self.renderer.decode_completion(tokens[:length])
-            return any(stop in text for stop in self.settings.stop)
+            return any(stop in text for stop in stops)
 
         length = len(tokens)
         has_ended = choice["finish_reason"] == "stop" or tokens[-1] in self.renderer.end_ids
         # vLLM misses one that `min_tokens` covers, that spans two chunks, or that it was not told.
-        if self.settings.stop and has_stop_string(length):
+        if stops and has_stop_string(length):
             length = bisect_left(range(length), True, key=has_stop_string)
             has_ended = True
         if not has_ended and len(new) < asked_for:

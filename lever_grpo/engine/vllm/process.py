@@ -1,9 +1,7 @@
 """A vLLM server as a child process on loopback, which never outlives the run."""
 
-import contextlib
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -12,6 +10,7 @@ from pathlib import Path
 from lever_grpo.config.sampler import VllmSampling
 from lever_grpo.engine.vllm.requirements import ENVIRONMENT, Requirements
 from lever_grpo.runtime.secrets import revealed
+from lever_grpo.workers import guard
 
 _ENTRY_POINT = "vllm.entrypoints.launchers.api_server.entry"
 _PRIVATE = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
@@ -55,10 +54,9 @@ class ServerProcess:
     def start(self) -> None:
         """Start the server, in place of any earlier one, and return without waiting for it."""
         self.kill()
-        guard = [sys.executable, "-I", str(Path(__file__).with_name("guard.py")), str(os.getpid())]
         with self.log.open("wb") as log:
             self._guard = subprocess.Popen(
-                [*guard, *self._command],
+                guard.guarded(self._command),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -68,9 +66,8 @@ class ServerProcess:
 
     def kill(self) -> None:
         """End the server and all of its workers. It holds nothing that needs saving."""
-        if self._guard is not None and self._guard.poll() is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._guard.pid, signal.SIGKILL)
+        if self._guard is not None:
+            self._guard.send_signal(guard.KILL)
             self._guard.wait()
 
     @property

@@ -14,6 +14,7 @@ class RewardBatch:
     groups: Sequence[slice]  # each group's span in the columns
     locations: Sequence[str]  # each group's file and row, for error messages
     seeds: Sequence[int]  # of each group, for a function that draws random numbers
+    environments: Sequence[Any] = ()  # each completion's `Instance`, if its episode had one
 
     @property
     def size(self) -> int:
@@ -25,7 +26,8 @@ class RewardBatch:
         span, location = self.groups[index], self.locations[index]
         columns = {name: values[span] for name, values in self.columns.items()}
         whole = slice(0, span.stop - span.start)
-        return RewardBatch(columns, self.shared, [whole], [location], [self.seeds[index]])
+        seeds, environments = [self.seeds[index]], self.environments[span]
+        return RewardBatch(columns, self.shared, [whole], [location], seeds, environments)
 
     def with_completions(self, as_text: bool) -> "RewardBatch":
         """Return the call with each completion as text, or else as a list of messages."""

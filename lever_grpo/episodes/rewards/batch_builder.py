@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 from transformers import TrainerState
@@ -28,9 +29,13 @@ class RewardBatchBuilder:
     trainer_state: TrainerState
 
     def build(
-        self, examples: Sequence[PromptExample], rollouts: GroupedRollouts, seeds: Sequence[int]
+        self,
+        examples: Sequence[PromptExample],
+        rollouts: GroupedRollouts,
+        seeds: Sequence[int],
+        step: int | None = None,
     ) -> RewardBatch:
-        """Return the batch for a group of rollouts of each example."""
+        """Return the batch for a group of rollouts of each example, at this step or the present."""
         owners = [i for i, group in enumerate(rollouts) for _ in group]  # each rollout's example
         rows, flat = [examples[i].row for i in owners], list(itertools.chain(*rollouts))
         columns = _row_columns(rows, self.column_names) | {
@@ -39,6 +44,8 @@ class RewardBatchBuilder:
             "completion_ids": [list(rollout.actions) for rollout in flat],
             "in_thought": [self.renderer.ends_in_think_tag(examples[i].tokens) for i in owners],
             "lever_grpo_rows": rows,
+            "lever_grpo_examples": [examples[i] for i in owners],
+            "lever_grpo_rollouts": flat,
         }
         if episodes := [rollout.episode for rollout in flat if rollout.episode]:
             columns["lever_grpo_episodes"] = episodes
@@ -50,8 +57,6 @@ class RewardBatchBuilder:
             columns["in_thought"] = [
                 x and "reasoning_content" not in y.messages[-1] for x, y in opened
             ]
-            if self.config.environment.factory:
-                columns["environments"] = [episode.environment for episode in episodes]
         if self.has_media:
             media = [media_columns(example.row.media) for example in examples]
             columns |= {name: [media[i][name] for i in owners] for name in media[0]}
@@ -59,7 +64,12 @@ class RewardBatchBuilder:
         groups = [slice(*span) for span in itertools.pairwise(ends)]
         locations = [example.row.where for example in examples]
         seeds = seeds or [example.id for example in examples]
-        return RewardBatch(columns, {"trainer_state": self.trainer_state}, groups, locations, seeds)
+        # A worker would have to import transformers for the state's own class.
+        state = SimpleNamespace(
+            **vars(self.trainer_state) | ({} if step is None else {"global_step": step})
+        )
+        instances = [episode.environment for episode in episodes if episode.environment]
+        return RewardBatch(columns, {"trainer_state": state}, groups, locations, seeds, instances)
 
     def _completion(self, row: ChatRow, rollout: Rollout) -> Any:
         """Return a rollout in its prompt's form: text, or messages."""

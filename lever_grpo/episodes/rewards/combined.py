@@ -6,15 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from lever_grpo.config.functions import find
 from lever_grpo.config.language import Functions
 from lever_grpo.core.rollouts import RewardResult
 from lever_grpo.data.chat.conversations import with_thought
 from lever_grpo.episodes.rewards.batch import RewardBatch, completion_messages
-from lever_grpo.episodes.rewards.functions import Reward, RewardFunction, Skipped
-from lever_grpo.episodes.rewards.retries import RetriedFunction
-from lever_grpo.episodes.rewards.verl import from_verl, is_verl_function
+from lever_grpo.episodes.rewards.functions import RewardFunction
+from lever_grpo.episodes.rewards.scoring import Reward, Skipped
 from lever_grpo.errors import UserError
+from lever_grpo.workers.calls import Code
+from lever_grpo.workers.placement import Workers
 
 # For each completion, whether its prompt ends in a `<think>` that the chat template wrote.
 InThought = Sequence[bool] | None
@@ -23,10 +23,14 @@ InThought = Sequence[bool] | None
 class Rewards:
     """The weighted sum of the reward functions that `reward.functions` names."""
 
-    def __init__(self, settings: Functions, built_in: Mapping[str, Callable[..., Any]]) -> None:
+    def __init__(
+        self,
+        settings: Functions,
+        built_in: Mapping[str, Callable[..., Any]],
+        workers: Workers | None = None,
+    ) -> None:
         self.settings = settings
-        self.functions: dict[str, RetriedFunction] = {}
-        self.own_functions: list[Callable[..., Any]] = []  # those that are not ours
+        self.functions: dict[str, RewardFunction] = {}
         for source in settings.functions:
             name = reward_name(source)
             if ":" not in source and name not in built_in:
@@ -36,14 +40,11 @@ class Rewards:
                 )
             if name in self.functions:
                 raise UserError(f"reward.functions has two functions named {name}. Rename one.")
-            function = built_in[source] if source in built_in else find(source)
-            if ":" in source or not function.__module__.startswith(("lever_grpo.", "functools")):
-                self.own_functions.append(function)
-            function = from_verl(function) if is_verl_function(function) else function
-            timeout = None if source == "judge" else settings.timeout  # the judge has its own
-            self.functions[name] = RetriedFunction(
-                RewardFunction(name, function, timeout), settings
-            )
+            given = built_in.get(source)
+            module = source if given is None else given.__module__
+            is_ours = module.startswith(("lever_grpo.", "functools"))
+            code = Code(source, given)
+            self.functions[name] = RewardFunction(name, code, is_ours, settings, workers)
         weights = settings.weights or [1.0] * len(self.functions)
         self.weights = dict(zip(self.functions, weights, strict=True))
         # A reward model's logit says nothing of what is correct.
@@ -52,10 +53,35 @@ class Rewards:
         if not set(self.accuracy_names) <= set(self.functions):
             raise UserError(f"reward.accuracy must be null, or among: {', '.join(self.functions)}.")
 
+    @property
+    def names_in_code(self) -> set[str]:
+        """The parameters and quoted words of the functions that a user has named or written."""
+        named = (x for x in self.functions.values() if ":" in x.code.source or not x.is_ours)
+        return {name for function in named for name in function.description.names}
+
+    @property
+    def can_begin(self) -> bool:
+        """Whether any function can score a group while others are still being sampled."""
+        return any(function.runs_beside_sampling for function in self.functions.values())
+
+    def begin(self, group: RewardBatch) -> None:
+        """Have those functions start on a group, which a later call will hold."""
+        for function in self.functions.values():
+            if function.runs_beside_sampling:
+                function.begin(self._typed(group))
+
+    def cancel(self) -> None:
+        """Give up the groups that were begun."""
+        for function in self.functions.values():
+            function.cancel()
+
+    def _typed(self, call: RewardBatch) -> RewardBatch:
+        form = self.settings.completions
+        return call if form == "auto" else call.with_completions(as_text=form == "text")
+
     def __call__(self, call: RewardBatch) -> tuple[list[list[RewardResult]], dict[str, list[Any]]]:
         """Return each group's results, and the columns that the functions gave to `log_extra`."""
-        if self.settings.completions != "auto":
-            call = call.with_completions(as_text=self.settings.completions == "text")
+        call = self._typed(call)
         logged: defaultdict[str, list[float]] = defaultdict(list)
         rewards, extras = {}, {}
         for name, function in self.functions.items():

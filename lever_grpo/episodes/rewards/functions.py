@@ -1,140 +1,154 @@
-"""Calling one reward function as TRL would, with a time limit and checks on what it returns."""
+"""One reward function of a run: its calls, its retries, and what follows if it keeps failing."""
 
-import inspect
-import math
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, field
-from typing import Any
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
 
-from lever_grpo.config.functions import accepted_arguments, describe_raised, signature_of
-from lever_grpo.core.seeds import seeded_globals
+from lever_grpo.config.language import Functions
 from lever_grpo.episodes.rewards.batch import RewardBatch
+from lever_grpo.episodes.rewards.scoring import Scores, Skipped, describe, score
 from lever_grpo.errors import UserError
-from lever_grpo.workers.event_loop import run_coroutine
-from lever_grpo.workers.time_limit import time_limit
+from lever_grpo.runtime.recurring_warning import RecurringWarning
+from lever_grpo.workers.calls import Call, CallFailure, Code, InstanceLost
+from lever_grpo.workers.in_trainer import Inline
+from lever_grpo.workers.placement import Pool, Workers, ask
 
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0  # seconds before a retry; it doubles
+_ENOUGH_TIMEOUTS = 4  # in a row, to show that the function hangs whatever it is given
+_ONLY_OURS = [f"lever_grpo_{name}" for name in ("rows", "examples", "rollouts", "episodes")]
 
-class Unscored:
-    """A reward that leaves its completion unscored, where `None` might mean "does not apply"."""
-
-
-class Skipped(Unscored):
-    """A reward that the function failed to give. Its group is unscored, whatever the weight."""
-
-
-Reward = float | Unscored | None
-
-
-@dataclass
-class Scores:
-    """What one call to a reward function returned and logged."""
-
-    rewards: list[Reward]
-    metrics: list[tuple[str, float]] = field(default_factory=list)  # given to `log_metric`
-    extras: dict[str, list[Any]] = field(default_factory=dict)  # given to `log_extra`
-
-    @staticmethod
-    def joined(parts: Sequence["Scores"]) -> "Scores":
-        """Return the scores of several calls as those of one."""
-        extras: dict[str, list[Any]] = {name: [] for part in parts for name in part.extras}
-        for part in parts:
-            for name, values in extras.items():
-                values += part.extras.get(name, [None] * len(part.rewards))
-        rewards = [reward for part in parts for reward in part.rewards]
-        return Scores(rewards, [metric for part in parts for metric in part.metrics], extras)
-
-
-class RewardFailure(BaseException):
-    """A reward function raised an error, timed out, or returned something invalid.
-
-    It is not an Exception, so that the function's own `except Exception` can't swallow a timeout.
-    """
-
-
-class RewardTimeout(RewardFailure):
-    """A reward function outlasted `reward.timeout`."""
+Outcome = Scores | CallFailure
 
 
 class RewardFunction:
-    """Wraps a sync or async reward function, with a time limit and checks on what it returns."""
+    """A reward function under `reward.timeout`, `reward.retries` and `reward.on_error`.
 
-    def __init__(self, name: str, function: Callable[..., Any], timeout: float | None) -> None:
-        self.name = name
-        self.function = function
-        self.timeout = timeout
-        self._signature = signature_of(function)
-        self._is_random = False  # whether it has been seen to draw from a global generator
+    A user's gets one group in a call, under that group's seed. So its rewards don't depend on how
+    groups are dealt to ranks, and a fault is that of one row. A sync one of ours gets all at once.
+    """
 
-    def __call__(self, call: RewardBatch) -> Scores:
-        """Return a valid reward for each completion, or raise `RewardFailure`.
+    def __init__(
+        self, name: str, code: Code, is_ours: bool, settings: Functions, workers: Workers | None
+    ) -> None:
+        self.code = code
+        self.is_ours = is_ours
+        self.settings = settings
+        self._subject = f"The reward function {name}"
+        self._pool: Pool = workers.pool_for("reward", code.source) if workers else Inline()
+        self.description = ask(self._pool, Call(describe, code, (code.source,)), self._subject)
+        self._reads_environments = self.description.may_read_environments
+        if workers and workers.has_environments and self._reads_environments:
+            self._pool = workers.pool_beside_environments(code.source)
+        self._begun: dict[int, Future[Scores]] = {}  # by the group's seed
+        self._warn_of_retry = RecurringWarning()
+        self._warn_of_skip = RecurringWarning()
 
-        A function that draws random numbers gets one group at a time, under that group's seed, so
-        that its rewards don't depend on how the groups are dealt to ranks.
-        """
-        if not self._is_random or len(call.groups) == 1:
-            with seeded_globals("reward", call.seeds[0]) as has_drawn:
-                scores = self._score(call)
-                # The judge, which alone has no time limit here, draws the pauses of its retries.
-                self._is_random |= has_drawn() and self.timeout is not None
-            if not self._is_random or len(call.groups) == 1:
-                return scores
-        return Scores.joined([self(call.for_group(i)) for i in range(len(call.groups))])
+    @property
+    def runs_beside_sampling(self) -> bool:
+        """Whether a call leaves the trainer's thread free."""
+        return self.description.is_async or not self._pool.is_inline
 
-    def _score(self, call: RewardBatch) -> Scores:
-        metrics: list[tuple[str, float]] = []
-        extras: dict[str, list[Any]] = {}
-        loggers = {
-            "log_metric": lambda name, value: metrics.append((name, float(value))),
-            "log_extra": lambda column, values: extras.update({column: list(values)}),
+    def begin(self, group: RewardBatch) -> None:
+        """Start scoring one group, which a later call with the same seed will ask for."""
+        self._begun[group.seeds[0]] = self._submit(group)
+
+    def cancel(self) -> None:
+        """Give up the groups that were begun."""
+        while self._begun:
+            self._begun.popitem()[1].cancel()
+
+    def __call__(self, batch: RewardBatch) -> Scores:
+        """Score a batch. Groups that keep failing are skipped, or else raise `UserError`."""
+        if self.is_ours and not self.runs_beside_sampling:
+            [outcome] = self._outcomes([batch])
+            if isinstance(outcome, Scores):
+                return outcome
+        groups = list(map(batch.for_group, range(len(batch.groups))))
+        outcomes = self._outcomes(groups)
+        for attempt in range(self.settings.retries):
+            if failed := _failed(outcomes):
+                failure = next(iter(failed.values()))
+                self._warn_of_retry(f"{self._subject} {failure.description}, and is tried again.")
+                time.sleep(min(_FIRST_PAUSE * 2**attempt, _LONGEST_PAUSE))
+                for i, outcome in zip(
+                    failed, self._outcomes([groups[i] for i in failed]), strict=True
+                ):
+                    outcomes[i] = outcome
+        if failed := _failed(outcomes):
+            self._report(groups, failed)
+        pairs = zip(outcomes, groups, strict=True)
+        return Scores.joined(
+            [x if isinstance(x, Scores) else Scores([Skipped()] * group.size) for x, group in pairs]
+        )
+
+    def _submit(self, batch: RewardBatch) -> Future[Scores]:
+        known = self.description
+        columns = {
+            name: values
+            for name, values in batch.columns.items()
+            if name in known.parameters or (known.takes_any and name not in _ONLY_OURS)
         }
-        columns = accepted_arguments(self._signature, dict(call.columns))
-        columns = {name: _copied(list(values)) for name, values in columns.items()}
-        rewards = self._invoke({**columns, **call.shared, **loggers})
-        rewards = rewards.tolist() if hasattr(rewards, "tolist") else rewards
-        if not isinstance(rewards, list | tuple):
-            raise RewardFailure(f"returned a {type(rewards).__name__}, not a list")
-        if len(rewards) != call.size:
-            raise RewardFailure(f"returned {len(rewards)} values for {call.size} completions")
-        whole = {name: values for name, values in extras.items() if len(values) == call.size}
+        call = Call(
+            score,
+            self.code,
+            (batch.size, columns, batch.shared),
+            instances=tuple(batch.environments) if self._reads_environments else (),
+            seed=None if self.is_ours else ("reward", batch.seeds[0]),
+            timeout=None if self.is_ours else self.settings.timeout,
+            setting="reward.timeout",
+        )
+        return self._pool.submit(call)
+
+    def _outcomes(self, batches: Sequence[RewardBatch]) -> list[Outcome]:
+        """Call the function once on each batch. If it hangs, the rest are not waited for."""
+        begun = self._begun
+        futures = [
+            begun.pop(x.seeds[0]) if x.seeds[0] in begun else self._submit(x) for x in batches
+        ]
+        patience = 1 if self.settings.on_error == "stop" else _ENOUGH_TIMEOUTS
+        outcomes: list[Outcome] = []
+        timeouts = 0
         try:
-            valid = [x if isinstance(x, Unscored) else validate_reward(x) for x in rewards]
-        except ValueError as error:
-            raise RewardFailure(f"returned a reward that can't be used: {error}") from None
-        return Scores(valid, metrics, whole)
+            for future in futures:
+                try:
+                    outcomes.append(future.result() if timeouts < patience else outcomes[-1])
+                    timeouts = 0 if timeouts < patience else timeouts
+                except CallFailure as failure:
+                    outcomes.append(failure)
+                    timeouts = timeouts + 1 if failure.kind == "timeout" else 0
+        finally:
+            for future in futures:
+                future.cancel()
+        return outcomes
 
-    def _invoke(self, arguments: dict[str, Any]) -> Any:
-        """Call the function with those arguments that it takes, within the time limit."""
-        try:
-            with self._time_limit():
-                returned = self.function(**accepted_arguments(self._signature, arguments))
-                return run_coroutine(returned) if inspect.iscoroutine(returned) else returned
-        except UserError:
-            raise
-        except Exception as error:
-            raise RewardFailure(describe_raised(error, callers=1)) from None
+    def _report(self, groups: Sequence[RewardBatch], failed: dict[int, CallFailure]) -> None:
+        """Raise `UserError` for the first failure, or under `reward.on_error=skip` warn of it."""
+        index, failure = next(iter(failed.items()))
+        self._check_completion_type(groups[index], failure)
+        where = groups[index].locations[0]
+        if len(failed) == len(groups) > 1 and failure.kind != "timeout":
+            where = f"each of the {len(groups)} rows that it was given"
+        problem = f"{self._subject} {failure.description}, on {where}."
+        are_lost = all(isinstance(each, InstanceLost) for each in failed.values())
+        if self.settings.on_error == "stop" and not are_lost:
+            advice = "reward.on_error=skip leaves such a group unscored."
+            raise UserError(f"{problem} {advice}{failure.trace}") from failure.__cause__
+        self._warn_of_skip(f"{problem} Such groups are left unscored.", len(failed))
 
-    def _time_limit(self) -> AbstractContextManager[None]:
-        """Interrupt the block with a `RewardTimeout` if it outlasts the timeout."""
-        if self.timeout is None:
-            return nullcontext()
-        message = f"took longer than reward.timeout={self.timeout:g} seconds"
-        warning = f"The reward function {self.name} {message}."
-        return time_limit(self.timeout, RewardTimeout(message), warning)
+    def _check_completion_type(self, group: RewardBatch, failure: CallFailure) -> None:
+        """Raise `UserError` naming `reward.completions`, if the other type mends the failure."""
+        if failure.kind not in ("TypeError", "AttributeError"):
+            return
+        for as_text, setting in ((True, "text"), (False, "messages")):
+            other = group.with_completions(as_text)
+            is_new = other.columns["completions"] != group.columns["completions"]
+            # The first call is made again, since a passing fault may have ended meanwhile.
+            if is_new and [*_failed(self._outcomes([other, group]))] == [1]:
+                raise UserError(
+                    f"{self._subject} {failure.description}. It works with completions as "
+                    f"{setting}, so set reward.completions={setting}."
+                )
 
 
-def _copied(value: Any) -> Any:
-    """Copy lists and dicts at every depth, so that a function may change those that it is given."""
-    if type(value) is list:
-        return list(map(_copied, value))
-    return {key: _copied(value[key]) for key in value} if type(value) is dict else value
-
-
-def validate_reward(value: Any) -> float | None:
-    """Convert a reward to a float, and NaN to None. Text and infinities raise ValueError."""
-    if value is None:
-        return None
-    with suppress(TypeError, ValueError, OverflowError):
-        if not isinstance(value, str | bytes) and not math.isinf(number := float(value)):
-            return None if math.isnan(number) else number
-    raise ValueError(f"{repr(value)[:60]} is neither a finite number nor None")
+def _failed(outcomes: Sequence[Outcome]) -> dict[int, CallFailure]:
+    return {i: outcome for i, outcome in enumerate(outcomes) if isinstance(outcome, CallFailure)}

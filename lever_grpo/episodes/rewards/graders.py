@@ -2,11 +2,9 @@
 
 from pathlib import Path
 
-from lever_grpo.config.keys import flatten
 from lever_grpo.config.language import LanguageConfig
 from lever_grpo.config.source_code import code_hash
 from lever_grpo.episodes.rewards.combined import Rewards, reward_name
-from lever_grpo.episodes.rewards.judge import LlmJudge
 from lever_grpo.models import pretrained
 
 
@@ -25,17 +23,19 @@ def graders(config: LanguageConfig, rewards: Rewards) -> dict[str, object]:
 def _grader(source: str, config: LanguageConfig, rewards: Rewards) -> object:
     """Describe one entry of `reward.functions`."""
     name = reward_name(source)
-    function = rewards.functions[name].function.function
+    code = rewards.functions[name].code
     if source.startswith("hf:"):
         return pretrained.identity(source.removeprefix("hf:"))
-    if isinstance(function, LlmJudge):
-        return function.identity
+    if source == "judge":
+        return code.value.identity
+    if source == "teacher":
+        return name, code.value.teacher.identity
     if ":" in source and not source.startswith("lever_grpo."):
         return code_hash(source)
     if name == "environment":
-        factories = flatten({"": config.environment.factory}).values()
-        return sorted(map(code_hash, factories))
-    if config.data.is_own_task and not function.__module__.startswith("lever_grpo."):
+        sources = [*config.environment.factories.values(), config.environment.agent]
+        return sorted(map(code_hash, filter(None, sources)))
+    if config.data.is_own_task and not rewards.functions[name].is_ours:
         return name, code_hash(config.data.kind)
     if config.data.kind in ("negative_points", "refine_mask"):
         model = config.segmenter.name

@@ -13,7 +13,7 @@ from lever_grpo.core.seeds import digest
 from lever_grpo.data.cache import DiskCache
 from lever_grpo.episodes.episode_text import plain_messages
 from lever_grpo.episodes.rewards.batch import completion_text
-from lever_grpo.episodes.rewards.functions import Reward, Unscored
+from lever_grpo.episodes.rewards.scoring import Reward, Unscored
 from lever_grpo.models.endpoint import Endpoint, answer_in
 
 _SYSTEM_PROMPT = """You grade one reply by this rubric:

@@ -243,5 +243,9 @@ def _shape(example: Any, rollouts: Sequence[Rollout]) -> tuple[int, list[int]]:
 
 def _length(example: Any, rollout: Rollout) -> int:
     """Return the tokens that a rollout adds to its example's prompt, with its images expanded."""
-    start, context = rollout.contexts[-1] if rollout.contexts else (0, example)
-    return max(int(context.length - example.length) + len(rollout.actions) - start, 1)
+    length, previous = len(rollout.actions), example
+    for _, context in rollout.contexts:
+        extends = context.tokens[: len(previous.tokens)] == previous.tokens
+        length += context.length - extends * previous.length
+        previous = context
+    return max(length, 1)

@@ -22,6 +22,7 @@ from lever_grpo.data.tables.in_memory import memory_records
 from lever_grpo.data.tables.sources import SpecialReader, read_table, split_sources
 from lever_grpo.episodes.toolbox import Toolbox
 from lever_grpo.errors import UserError
+from lever_grpo.workers.placement import Workers
 
 # A baseline takes the rows of a split, and returns a function that answers each of them.
 Baseline = Callable[[Sequence[ChatRow]], Callable[[ChatRow], str]]
@@ -39,6 +40,7 @@ class TaskSpec:
     rewards: Mapping[str, Callable[..., Any]]
     baselines: Mapping[str, Baseline] = field(default_factory=dict)
     special: SpecialReader = lambda path: None  # reads files that are not tables
+    workers: Workers | None = None  # which call the user's code
     toolbox: Toolbox | None = None  # if rollouts are episodes
     prepare: Callable[[ChatRow], ChatRow] = lambda row: row  # makes it start an episode
     # Makes an SFT target that is costly. Only the rows that SFT has time for get one.

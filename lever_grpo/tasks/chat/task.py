@@ -22,7 +22,7 @@ from lever_grpo.episodes.examples import PromptExample, build_examples
 from lever_grpo.episodes.rewards.batch_builder import RewardBatchBuilder
 from lever_grpo.episodes.rewards.combined import Rewards, strip_thinking
 from lever_grpo.episodes.rewards.graders import graders
-from lever_grpo.episodes.runner import Runner
+from lever_grpo.episodes.runner import OnGroup, Runner
 from lever_grpo.errors import UserError
 from lever_grpo.policies.protocol import Policy
 from lever_grpo.rendering.renderer import Renderer
@@ -110,6 +110,17 @@ class ChatTask(Task[PromptExample]):
     ) -> list[list[RewardResult]]:
         return self._score(examples, rollouts, seeds)[0]
 
+    def early_scoring(self, step: int | None) -> OnGroup[PromptExample] | None:
+        def begin(example: PromptExample, rollouts: list[Rollout], seed: int) -> None:
+            self.rewards.begin(self._reward_batches.build([example], [rollouts], [seed], step))
+
+        return begin if self.rewards.can_begin else None
+
+    def close(self) -> None:
+        self.rewards.cancel()
+        if self.spec.workers:
+            self.spec.workers.close()
+
     def graders(self) -> dict[str, object]:
         return graders(self.config, self.rewards)
 
@@ -168,7 +179,7 @@ class ChatTask(Task[PromptExample]):
         return replace(example, media=media) if media else None
 
     def junk_rollouts(self, example: PromptExample) -> list[Rollout]:
-        if self.config.environment.factory:  # which judges only what was played in it
+        if self.config.environment.poses_problems:  # which judges only what was played in it
             return []
         texts = ("", "qzx jvk " * 3)
         return [

@@ -1,10 +1,6 @@
 """Checking that the rows' columns reach the model, or some code that uses them."""
 
-import inspect
-import re
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Sequence
 
 from lever_grpo.config.language import LanguageConfig
 from lever_grpo.data.chat.conversations import ChatRow
@@ -22,10 +18,8 @@ def check_rows(
     if spec.own_columns is None:
         return
     data = config.data
-    factories = [each.factory for each in spec.toolbox.factories.values()] if spec.toolbox else []
-    in_code = {
-        name for code in (*rewards.own_functions, *factories) if code for name in _names_in(code)
-    }
+    names = rewards.names_in_code | (spec.toolbox.names if spec.toolbox else set())
+    in_code = set(map(column_key, names))
     for row in rows if data.prompt_columns is None else ():
         # In TRL's format the prompt is whole, and such a column may be meant for the reward alone.
         if isinstance(row.prompt, str) and not row.is_instruction:
@@ -38,16 +32,3 @@ def check_rows(
                 )
     named = filter(None, (data.input_column, data.target_column, data.task_column))
     check_columns(rows, {*spec.own_columns, *map(column_key, named), *in_code}, spec.truth, data)
-
-
-def _names_in(code: Callable[..., Any]) -> set[str]:
-    """Return the parameters and the quoted words of a function or a class, as column keys."""
-    code = getattr(code, "func", code)  # of a partial
-    methods = vars(code).values() if inspect.isclass(code) else [code]
-    names = [name for x in filter(callable, methods) for name in inspect.signature(x).parameters]
-    with suppress(OSError, TypeError):
-        source = inspect.getsource(
-            code if inspect.isroutine(code) or inspect.isclass(code) else type(code)
-        )
-        names += re.findall(r"""["']([\w -]+)["']""", source)
-    return set(map(column_key, names))

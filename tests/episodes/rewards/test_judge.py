@@ -6,8 +6,8 @@ import time
 import pytest
 
 from lever_grpo.data.chat.conversations import chat_row
-from lever_grpo.episodes.rewards.functions import Unscored
 from lever_grpo.episodes.rewards.judge import LlmJudge, parse_score
+from lever_grpo.episodes.rewards.scoring import Unscored
 from lever_grpo.errors import Unscorable
 from lever_grpo.training.signals import HeldSignals
 from tests.support.commands import command, composed

@@ -3,7 +3,6 @@ import functools
 import math
 import signal
 import threading
-import time
 from dataclasses import replace
 
 import numpy as np
@@ -12,10 +11,10 @@ import torch
 
 from lever_grpo import UserError
 from lever_grpo.config.language import Functions
-from lever_grpo.episodes.rewards import retries
+from lever_grpo.episodes.rewards import functions as reward_functions
 from lever_grpo.episodes.rewards.batch import RewardBatch
 from lever_grpo.episodes.rewards.combined import Rewards
-from lever_grpo.episodes.rewards.functions import Unscored
+from lever_grpo.episodes.rewards.scoring import Unscored
 
 CALL = RewardBatch(
     columns={"completions": ["a", "b", "c", "d"], "extra": [1, 1, 2, 2]},
@@ -28,8 +27,14 @@ CALL = RewardBatch(
 
 def results_of(*functions, call=CALL, **changes):
     """Apply reward functions to a call. A list stands for a function that returns it."""
+
+    def from_list(values):
+        return lambda completions, **_: (
+            values[:2] if "a" in str(completions[0])[-3:] else values[2:]
+        )
+
     named = {
-        f"f{i}": function if callable(function) else lambda values=function, **_: values
+        f"f{i}": function if callable(function) else from_list(function)
         for i, function in enumerate(functions)
     }
     settings = {"name": "functions", "functions": list(named), "weights": None, "accuracy": None}
@@ -89,20 +94,11 @@ def test_sync_functions_run_on_the_main_thread_and_may_use_alarms():
     def function(completions, log_metric):
         signal.alarm(0)
         log_metric("seen", len(completions))
-        return [threading.current_thread() is threading.main_thread()] * 4
+        return [threading.current_thread() is threading.main_thread()] * 2
 
     assert [(result.reward, result.metrics) for result in results_of(function)] == [
-        (1, {"seen": 4})
+        (1, {"seen": 2})
     ] * 4
-
-
-def hangs(extra):
-    while 2 in extra:
-        try:  # noqa: SIM105
-            time.sleep(9)
-        except Exception:
-            pass
-    return extra
 
 
 async def hangs_async(extra):
@@ -124,7 +120,6 @@ async def hangs_async(extra):
             "returned a reward that can't be used: inf is neither",
         ),
         (lambda extra: 1.0 if 2 in extra else extra, "returned a float, not a list"),
-        (hangs, "took longer than reward.timeout=0.5 seconds"),
         (hangs_async, "took longer than reward.timeout=0.5 seconds"),
     ],
 )
@@ -155,16 +150,15 @@ def failing(times):
 
 
 def test_a_failed_call_is_made_again_and_only_the_last_one_logs(monkeypatch):
-    monkeypatch.setattr(retries, "_FIRST_PAUSE", 0)
-    results = results_of(failing(2), retries=2)
+    monkeypatch.setattr(reward_functions, "_FIRST_PAUSE", 0)
+    results = results_of(failing(4), retries=2)
     assert [result.reward for result in results] == [1, 1, 2, 2]
-    assert results[0].metrics == {"call": 3}
+    assert results[0].metrics == {"call": 5.5}
 
 
-@pytest.mark.parametrize("times", [1, 2, 99])
-def test_a_fault_that_is_not_a_rows_blames_none(times):
+def test_a_fault_that_is_not_a_rows_blames_none():
     with pytest.raises(UserError, match="ConnectionError") as error:
-        results_of(failing(times))
+        results_of(failing(99))
     assert "rows.csv" not in str(error.value)
 
 
