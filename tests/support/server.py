@@ -71,7 +71,7 @@ class _Handler(BaseHTTPRequestHandler):
         request["authorization"] = self.headers["Authorization"]
         prompt = request.get("prompt") or request["messages"][-1]["content"]
         status, text = 200, None
-        if not prompt.endswith((judge._PROBE, endpoint._PROBE)):
+        if not str(prompt).endswith((judge._PROBE, endpoint._PROBE)):
             self.server.requests.append(request)
             status, text = self.server.interfere(request) or (200, None)
         body = (text or json.dumps({"choices": [self.server.reply(request)]})).encode()
