@@ -14,6 +14,7 @@ test: .venv/.installed-dev bubblewrap
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/python -m compileall -q lever_grpo benchmarks tests/support # for each process that tests start
 	$(PYTEST)
 
 test-quick: .venv/.installed-dev bubblewrap

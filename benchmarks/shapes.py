@@ -1,7 +1,6 @@
 """The shapes of a GRPO step that the speed benchmarks time, and rows that have them."""
 
 import json
-import random
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from lever_grpo.tasks.video_qa.sample_data import write_clip
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 BETA = 0.04
+OWN_CODE = Path(__file__).resolve().with_name("own_code.py")
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Shape:
         """
         return f"""
             experiment=custom model.name={model} data.train={rows} logger=none media.cache_gb=0
-            reward.functions=[{Path(__file__).resolve()}:random_reward] kl.beta={BETA}
+            reward.functions=[{OWN_CODE}:random_reward] kl.beta={BETA}
             data.max_val=1 data.max_test=1 grpo.max_steps={steps}
             {"media.tiles=false" if self.medium else ""}
             grpo.prompts_per_step={self.prompts} grpo.group_size={self.group_size}
@@ -60,11 +60,6 @@ SHAPES = {
     "image": Shape(1, 19, 24, medium="image"),
     "video": Shape(1, 19, 24, group_size=4, medium="video"),
 }
-
-
-def random_reward(completions: list[object], **_: object) -> list[float]:
-    """Reward each completion at random, so that no group is tied."""
-    return [random.random() for _ in completions]
 
 
 def write_rows(path: Path, shape: Shape, model: str, count: int) -> None:

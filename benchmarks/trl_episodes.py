@@ -17,8 +17,9 @@ from statistics import fmean
 from typing import Any
 
 from arguments import parser_with_out
+from own_code import random_reward
 from runs import train
-from shapes import BETA, TEXT_MODEL, random_reward
+from shapes import BETA, OWN_CODE, TEXT_MODEL
 from timed import Recorder, Timing, describe_machine, measure_once, train_steps_only
 from trl_speed import format_timing
 from trl_steps import common_settings, synchronised_time
@@ -28,6 +29,7 @@ from lever_grpo.rendering.turns import calling
 PROMPTS, GROUP_SIZE, MAX_NEW_TOKENS, TEMPERATURE, TURNS = 2, 8, 192, 0.5, 3
 HERE = Path(__file__).resolve()
 EPISODES = [f"environment.tools=[{HERE}:double]", f"environment.max_turns={TURNS}"]
+EPISODES += ["execution.isolation=none"]  # as under TRL
 
 
 def double(number: int) -> int:
@@ -55,7 +57,7 @@ def cold_start(out: Path, rows: Path) -> Path:
     """Train the model that both sides start from, and return its folder."""
     template = distribution("trl").locate_file("trl/chat_templates/qwen2_5.jinja")
     settings = f"""experiment=custom model.name={TEXT_MODEL} data.train={rows} logger=none
-        chat.template={template} reward.functions=[{HERE.with_name("shapes.py")}:random_reward]
+        chat.template={template} reward.functions=[{OWN_CODE}:random_reward]
         data.max_val=1 data.max_test=1 sampling.max_new_tokens={MAX_NEW_TOKENS} grpo.max_steps=0
         sft.max_steps=40 sft.prompts_per_step=2 sft.lr=2e-3 checkpoint.metric=last"""
     run, model = train(out / "sft", [*settings.split(), *EPISODES]), out / "model"
@@ -134,7 +136,7 @@ def main() -> None:
     (rows := out / "rows.json").write_text(json.dumps(list(map(make_row, numbers))))
     model = cold_start(out, rows)
     settings = f"""experiment=custom model.name={model} data.train={rows} logger=none
-        reward.functions=[{HERE.with_name("shapes.py")}:random_reward] kl.beta={BETA} grpo.lr=1e-6
+        reward.functions=[{OWN_CODE}:random_reward] kl.beta={BETA} grpo.lr=1e-6
         data.max_val=1 data.max_test=1 grpo.max_steps={steps} grpo.prompts_per_step={PROMPTS}
         grpo.group_size={GROUP_SIZE} sampling.max_new_tokens={MAX_NEW_TOKENS}
         sampling.temperature={TEMPERATURE}"""

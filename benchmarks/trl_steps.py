@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from shapes import BETA, Shape, random_reward
+from own_code import random_reward
+from shapes import BETA, Shape
 from timed import Recorder, measure
 from transformers import AutoConfig
 

@@ -26,6 +26,7 @@ __all__ = ["Result", "python", "run_python"]
 Limit = Literal["time", "memory", "processes", "output"]
 
 _SCRATCH_BYTES = 64 * 2**20
+_KERNELS_REFUSALS: dict[str, Limit] = {"MemoryError": "memory", "BlockingIOError": "processes"}
 _WATCH_EVERY = 0.05  # seconds
 _INSTALL = (
     "Install bubblewrap 0.7 or later, on Linux: `apt install bubblewrap`, or without root "
@@ -110,8 +111,9 @@ def run_python(
         output, errors = (_text(file, output_bytes) for file in (stdout, stderr))
         if _size(source) and not limit:
             raise UserError(f"The sandbox did not start: {errors.strip()[-300:]}. {_INSTALL}")
-    if sandbox.returncode and errors.rstrip().rpartition("\n")[2].endswith("MemoryError"):
-        limit = limit or "memory"
+    if sandbox.returncode and not limit:
+        last_line = errors.rstrip().rpartition("\n")[2]
+        limit = next((name for text, name in _KERNELS_REFUSALS.items() if text in last_line), None)
     return Result(output, errors, sandbox.returncode or int(limit is not None), limit)
 
 

@@ -1,12 +1,13 @@
 """Event loops in threads of their own: one for users' coroutines, and one that tends workers."""
 
 import asyncio
+import os
 import threading
 from contextlib import suppress
 from functools import cache
 from typing import Literal
 
-_starting = threading.Lock()
+_starting = threading.RLock()  # a finaliser may ask for a loop at any time
 
 
 def event_loop(owner: Literal["user", "workers"]) -> asyncio.AbstractEventLoop:
@@ -26,3 +27,6 @@ def _started_loop(owner: str) -> asyncio.AbstractEventLoop:
 
     threading.Thread(target=run, name=f"{owner} loop", daemon=True).start()
     return loop
+
+
+os.register_at_fork(after_in_child=_started_loop.cache_clear)  # whose threads stay behind

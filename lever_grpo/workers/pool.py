@@ -95,7 +95,8 @@ class ProcessPool:
 
     def close(self) -> None:
         """End the processes and all their children. A later call starts new ones."""
-        _stop(self._workers).result()
+        if stopping := _stop(self._workers):
+            stopping.result()
 
     async def _make(self, call: Call) -> Any:
         async with self._admission:
@@ -174,8 +175,8 @@ class ProcessPool:
         self._workers.append(Worker())
 
 
-def _stop(workers: list[Worker]) -> Future[Any]:
+def _stop(workers: list[Worker]) -> Future[Any] | None:
     async def stop_all() -> None:
         await asyncio.gather(*(worker.process.stop() for worker in workers if worker.process))
 
-    return asyncio.run_coroutine_threadsafe(stop_all(), event_loop("workers"))
+    return asyncio.run_coroutine_threadsafe(stop_all(), event_loop("workers")) if workers else None

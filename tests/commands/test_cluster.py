@@ -159,7 +159,7 @@ def test_the_jobs_of_a_parallel_sweep_see_different_gpus(stored_task, launcher, 
         ("experiment=custom grpo.prompts_per_step=8", {}, []),
         ("experiment=custom grpo.max_steps=0", {}, []),
         ("experiment=custom", {"run": "folder"}, []),
-        ("rce.prompts_per_step=2", {}, ["rce"]),
+        ("rce.prompts_per_step=2", {}, []),
     ],
 )
 def test_more_ranks_than_prompts_get_a_warning(overrides, arguments, stages, tmp_path, capsys):

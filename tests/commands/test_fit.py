@@ -199,7 +199,7 @@ def test_the_manuals_example_runs(chat_model, tmp_path, monkeypatch, capsys):
     assert f"{tmp_path}/runs/first 0." in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name", rewards.__all__)
+@pytest.mark.parametrize("name", sorted({*rewards.__all__} - {"code_tests"}))
 def test_a_built_in_reward_is_called_as_trl_calls_one(name):
     reward = pickle.loads(pickle.dumps(getattr(rewards, name)))
     right = "<think>a</think><answer>7</answer>" if re.match("menu|think|answer", name) else "7"

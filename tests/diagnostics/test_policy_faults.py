@@ -144,7 +144,7 @@ def test_a_temperature_on_one_side(stopped, chat_task, wrap):
 
 
 def test_dropout(stopped, chat_task, wrap, tmp_path):
-    wrap(Head, "logits", lambda logits, self, x: logits(self, torch.dropout(x, 0.1, bool(begun))))
+    wrap(Head, "logits", lambda f, self, x, **k: f(self, torch.dropout(x, 0.1, bool(begun)), **k))
     wrap(LanguagePolicy, "begin_stage", lambda begin, *a: begun.append(1) or begin(*a))
     begun = []
     assert "dropout is on" in stopped("logprob_mismatch", *chat_task).findings()["logprob_mismatch"]

@@ -13,7 +13,8 @@ from lever_grpo.episodes.rewards.batch import RewardBatch
 from lever_grpo.episodes.rewards.functions import RewardFunction
 from lever_grpo.models import pretrained
 from lever_grpo.runs.folder import RunFolder
-from tests.support.commands import command, finish, refusal, start
+from lever_grpo.workers.calls import Code
+from tests.support.commands import command, composed, finish, refusal, start
 from tests.support.planted_runs import write_arm
 from tests.support.sweeps import sweep, table
 
@@ -72,8 +73,10 @@ def test_a_random_reward_is_the_same_however_its_groups_are_dealt_to_ranks():
         return [random.random() for _ in completions]
 
     batch = RewardBatch({"completions": [*"abcd"]}, {}, [slice(0, 2), slice(2, 4)], "12", [7, 8])
-    apart = [RewardFunction("noisy", noisy, 9)(batch.for_group(i)).rewards for i in (0, 1)]
-    assert RewardFunction("noisy", noisy, 9)(batch).rewards == [*apart[0], *apart[1]]
+    settings = composed("experiment=custom").reward
+    function = RewardFunction("noisy", Code("noisy", noisy), False, settings, None)
+    apart = [function(batch.for_group(i)).rewards for i in (0, 1)]
+    assert function(batch).rewards == [*apart[0], *apart[1]]
     assert apart[0] != apart[1]
 
 

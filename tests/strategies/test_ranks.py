@@ -115,7 +115,8 @@ def recipes(tmp_path_factory, text_task, stored_task, chat_model, qwen_vl, smol_
     language = f"""experiment=custom reward.functions=[{folder}/own.py:letters] data.max_val=1
         data.max_test=3 sampling.max_new_tokens=5 sampling.stop=[a,e,o] sft.max_steps=1
         sft.prompts_per_step=3 grpo.max_steps=2 grpo.prompts_per_step=3 grpo.group_size=3
-        optimizer.micro_batch_size=4 doctor.probe_every=1 sft.lr=1e-3 grpo.lr=1e-3"""
+        optimizer.micro_batch_size=4 doctor.probe_every=1 sft.lr=1e-3 grpo.lr=1e-3
+        execution.isolation=none"""
     text, images = (f"{language} data.train={folder}/{name}.json" for name in ("text", "images"))
     lines = {
         # The first epoch ends with a batch of one.

@@ -167,6 +167,7 @@ def counted(environments, completions):
 GAME = (
     "experiment=custom",
     "environment.factory=tests.support.episodes:Echo",
+    "execution.isolation=none",  # a worker would have to import torch for this file
     "environment.max_observation_tokens=64",
     "sampling.stop=[a,e,o,i,t,s,n,r]",
     "sampling.max_new_tokens=160",

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
+import transformers
 from PIL import Image
 
 from lever_grpo.data.records import Record
@@ -123,7 +124,8 @@ def test_a_run_learns_the_point_and_predicts_a_mask(train, folder, smol_vlm):
     (file := folder / "rows.json").write_text(json.dumps(rows))
     settings = f"""experiment=refine_mask model.name={smol_vlm} data.train={file} media.size=null
         lora.r=0 sft.max_steps=50 sft.prompts_per_step=2 sft.lr=0.02 grpo.max_steps=1"""
-    run = train(*settings.split())
+    transformers.Sam2Config().save_pretrained(folder / "sam")  # from which its memory is counted
+    run = train(*settings.split(), f"segmenter.name={folder}/sam")
     assert run.summary["eval"]["start"]["terms/gain"] == 0
     assert run.summary["eval"]["grpo"]["terms/gain"] > 0.15
     command("predict", f"run={run.path}", f"input={file}", f"output={folder}/out.jsonl")

@@ -12,7 +12,7 @@ REWARD = """
 from pathlib import Path
 
 def flaky(completion_ids, trainer_state):
-    phase = "validation" if len(completion_ids) == 8 else "training"
+    phase = "validation" if len(completion_ids) == 1 else "training"
     if Path(__file__).with_name(f"{phase}{trainer_state.global_step}").exists():
         raise ConnectionError("reset")
     return [sum(ids) % 7 for ids in completion_ids]

@@ -158,6 +158,7 @@ def test_the_learning_rate_monitor_logs_each_steps_rate(train, chat_task):
 def test_two_ranks_stop_and_average_as_one_does(train, pair, chat_task, tmp_path):
     stopping = callback("EarlyStopping", monitor="val/reward", min_delta=9, patience=1)
     settings = (*chat_task, *AVERAGING, *stopping, "checkpoint.metric=last", "grpo.eval_every=1")
+    settings += ("seed=1",)
     one, two = train(*settings), Run(tmp_path / "two")
     line = (*settings, "trainer=ddp", "logger=none", f"hydra.run.dir={two.path}")
     status, output = pair.run("train", *line)

@@ -19,7 +19,7 @@ OBSERVATION = (80, 81, 82)
 class TwoTurns(Runner):
     """Writes every rollout itself: two chosen tokens, an observation, and one more token."""
 
-    def rollouts(self, examples, count, *_):
+    def rollouts(self, examples, count, *_, **__):
         group = [
             Rollout((70 + i, END_OF_TURN, *OBSERVATION, 90 - i), loss_mask=GAPPED)
             for i in range(count)
@@ -56,7 +56,7 @@ def test_masked_tokens_get_no_loss_kl_or_entropy_term(train, chat_task, monkeypa
     inputs, output, step = loss_inputs[-1], outputs[-1], run.steps()[-1]
     mask = torch.tensor(GAPPED).expand_as(inputs.log_probs)
     assert inputs.loss_mask.equal(mask)
-    assert (inputs.kl[~mask] > 0).all()  # so there was something to leave out
+    assert not inputs.log_probs[~mask].any()  # which the head has not even computed
     for term in (output.log_probs, output.entropy, inputs.kl):
         assert (term.grad != 0).equal(mask)
     assert step["kl"] == pytest.approx(inputs.kl[mask].mean().item())
@@ -110,8 +110,8 @@ def test_the_doctor_stops_a_sampler_that_ignores_new_weights(
 
 
 def test_a_rollout_names_the_weights_that_made_it(train, chat_task, monkeypatch):
-    def noting(runner, examples, count, seeds):
-        groups = rollouts(runner, examples, count, seeds)
+    def noting(runner, examples, count, seeds, **options):
+        groups = rollouts(runner, examples, count, seeds, **options)
         versions.extend({x for rollout in groups[0] for x in rollout.versions} if seeds else ())
         return groups
 

@@ -124,7 +124,9 @@ def ending_actor(folder, *overrides, family="Llama"):
         "lora.targets=all-linear",
     )
     rows = f"sampling.batch_size={20 if HAS_GPU else 4}"
-    return perturbed(Actor(model, *settings, rows, *overrides, device=DEVICE))
+    actor = Actor(model, *settings, rows, "execution.compile=false", *overrides, device=DEVICE)
+    actor.runner.sampler.compiles = True  # and not the update's layers, which have their own test
+    return perturbed(actor)
 
 
 @needs_kernel

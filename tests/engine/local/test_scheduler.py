@@ -87,7 +87,7 @@ def engine(rows=99, pages=999, steps=1):
     runner = StandIn(limits, steps)
     backend = SimpleNamespace(
         expand=ExpandedPrompts.of_text,
-        autocast=lambda _: nullcontext(),
+        sampling=lambda _: nullcontext(),
         renderer=SimpleNamespace(end_ids=[END]),
         head=runner,
     )

@@ -18,8 +18,11 @@ SABOTAGE = """
 import psutil
 from tests.support.vllm.servers import servers_of
 
+STEPS = {1, 3}
+
 def f(completion_ids, trainer_state, **_):
-    if len(completion_ids) == 16 and trainer_state.global_step in (1, 3):
+    if len(completion_ids) == 4 and trainer_state.global_step in STEPS:
+        STEPS.remove(trainer_state.global_step)
         for process in servers_of(psutil.Process())[1:]:
             process.kill() if trainer_state.global_step == 1 else process.suspend()
     return [sum(token % 2 for token in ids) / len(ids) for ids in completion_ids]
