@@ -44,4 +44,4 @@ def run(job: Job) -> None:
 
 
 if __name__ == "__main__":
-    main("collect", run)
+    main(__doc__, "collect", run)

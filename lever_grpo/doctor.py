@@ -19,4 +19,4 @@ def run(job: Job) -> None:
 
 
 if __name__ == "__main__":
-    main("config", run)
+    main(__doc__, "config", run)

@@ -4,4 +4,4 @@ from lever_grpo.commands.command_line import main
 from lever_grpo.commands.evaluating import evaluate
 
 if __name__ == "__main__":
-    main("evaluate", evaluate)
+    main(__doc__, "evaluate", evaluate)

@@ -40,4 +40,4 @@ def _check_output(output: Path, source: Path, overwrite: bool) -> None:
 
 
 if __name__ == "__main__":
-    main("export", run)
+    main(__doc__, "export", run)

@@ -42,4 +42,4 @@ def _predict(job: Job, export: Export) -> None:
 
 
 if __name__ == "__main__":
-    main("predict", run)
+    main(__doc__, "predict", run)

@@ -30,4 +30,4 @@ def compare(sweep: Path) -> None:
 
 
 if __name__ == "__main__":
-    main("config", run, after_multirun=compare, sweeper=_SWEEPER)
+    main(__doc__, "config", run, after_multirun=compare, sweeper=_SWEEPER)

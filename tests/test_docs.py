@@ -7,9 +7,9 @@ import pytest
 import yaml
 
 from lever_grpo.config.devices import Devices
-from lever_grpo.config.files import CONF
+from lever_grpo.config.files import CONF, group_options
 from lever_grpo.config.keys import flatten
-from tests.support.claim_checks import ROOT, group_options, schema_types, untrue_claims
+from tests.support.claim_checks import ROOT, schema_types, untrue_claims
 from tests.support.commands import composed
 from tests.support.manual import claims_in
 
@@ -30,7 +30,7 @@ def test_the_reference_has_every_key_of_the_schema_and_no_other():
 
 
 def test_the_reference_has_every_option_of_each_group():
-    assert {name: set(options) for name, options in GROUPS.items()} == group_options()
+    assert {name: sorted(options) for name, options in GROUPS.items()} == group_options()
 
 
 def test_the_reference_has_the_real_defaults():

@@ -19,7 +19,7 @@ from lever_grpo.commands.errors import USER_ERRORS, exit_with, explain
 from lever_grpo.commands.job import Job
 from lever_grpo.commands.multirun import JobNamer, SweepDirCallback, make_job
 from lever_grpo.commands.overrides import prepared
-from lever_grpo.config.files import CONF, register
+from lever_grpo.config.files import CONF, group_options, register
 from lever_grpo.errors import Stopped, Terminated
 from lever_grpo.runs.folder import RunFolder
 from lever_grpo.runtime import cluster, console, secrets
@@ -30,6 +30,7 @@ _REFUSED = ".refused"
 
 
 def main(
+    usage: str,
     config_name: str,
     run: Callable[[Job], float | None],
     after_multirun: Callable[[Path], None] = lambda folder: None,
@@ -41,6 +42,9 @@ def main(
     maximises what `run` returns. `after_multirun` is called with the multirun's folder. `sweeper`
     is a class to take the place of Hydra's basic one.
     """
+    if {"-h", "--help"} & set(sys.argv[1:]):
+        print(_help(usage))
+        return
     register()
     sys.path.append(str(Path.cwd()))  # for MODULE:FUNCTION, wherever Hydra changes to
     SweepDirCallback.sweeper = sweeper
@@ -72,6 +76,20 @@ def main(
     except (KeyboardInterrupt, Terminated) as stop:
         console.say("Interrupted. The cache and the last checkpoint are kept.")
         sys.exit((143 if isinstance(stop, Terminated) else 130) * cluster.is_first_rank())
+
+
+def _help(usage: str) -> str:
+    """Return a command's help. Hydra's own takes seconds, since it copies its configs often."""
+    groups = (f"  {name}: {', '.join(options)}" for name, options in group_options().items())
+    return "\n".join(
+        [
+            f"Usage: lever-grpo {usage}\n",
+            "Choose an option with GROUP=OPTION:",
+            *groups,
+            "\nChange a setting with KEY=VALUE. `--cfg job` shows all of them, as your other "
+            "arguments leave them.",
+        ]
+    )
 
 
 @contextmanager

@@ -31,6 +31,16 @@ def register() -> None:
             ConfigStore.instance().store(file.stem, OmegaConf.load(file), group, "_global_")
 
 
+def group_options() -> dict[str, list[str]]:
+    """Return each config group that a user can choose from, with the names of its options."""
+    folders = {group: _ROOT / f"{group}s" for group in ("experiment", "sweep")}
+    folders |= {path.name: path for path in sorted(CONF.iterdir())}
+    folders |= {"hydra/launcher": CONF / "hydra" / "launcher"}
+    del folders["task"], folders["folders"]  # experiments and sweeps choose these
+    options = {name: sorted(x.stem for x in path.glob("*.yaml")) for name, path in folders.items()}
+    return {name: names for name, names in options.items() if names}
+
+
 def _by_lora(with_lora: float, in_full: float, *, _root_: Any) -> float:
     """Return the learning rate for a LoRA adapter, or the lower one for training every weight."""
     return with_lora if _root_.lora.r else in_full

@@ -1,5 +1,6 @@
 """What a user of Hydra expects: own config folders, nested targets, and `chdir`."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -59,6 +60,13 @@ def test_relative_paths_hold_when_hydra_changes_the_folder(
     command("train", "--config-dir", "conf", *line)
     command("train", "resume=run", "grpo.max_steps=4", "hydra.job.chdir=true")
     assert Run(tmp_path / "run").curve("beta") == [0.5] * 4
+
+
+def test_help_lists_the_groups_and_their_options(capsys):
+    command("train", "--help")
+    assert re.search(
+        r"^Usage: lever-grpo train (.|\n)*\n  kl: adaptive, fixed, none\n", capsys.readouterr().out
+    )
 
 
 @pytest.mark.parametrize("module", ["train", "evaluate", "predict", "commands.comparing"])

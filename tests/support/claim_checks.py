@@ -15,7 +15,7 @@ import yaml
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from lever_grpo.__main__ import COMMANDS
-from lever_grpo.config.files import CONF
+from lever_grpo.config.files import CONF, group_options
 from lever_grpo.config.parse import SCHEMAS, refuse_unused
 from tests.support.commands import composed
 from tests.support.manual import settings_in
@@ -69,15 +69,6 @@ def schema_types():
 
 
 @cache
-def group_options():
-    """Map each config group that a user can choose from to the names of its options."""
-    folders = {path.name: path for path in CONF.iterdir() if any(path.glob("*.yaml"))}
-    folders |= {"experiment": ROOT / "experiments", "sweep": ROOT / "sweeps"}
-    folders |= {"hydra/launcher": CONF / "hydra" / "launcher"}
-    del folders["task"], folders["folders"]  # experiments and sweeps choose these
-    return {name: {file.stem for file in path.glob("*.yaml")} for name, path in folders.items()}
-
-
 @cache
 def _repository_paths():
     """Return the path of every file and folder from the root, with a slash after a folder's."""
@@ -118,7 +109,7 @@ def check_setting(setting):
     is_added, key = key.startswith("+"), key.removeprefix("+")
     is_example = not value or _PLACEHOLDER.search(value)
     if key in group_options():
-        options = group_options()[key] | ({"joblib"} if key == "hydra/launcher" else set())
+        options = {*group_options()[key]} | ({"joblib"} if key == "hydra/launcher" else set())
         assert is_example or {*value.split(",")} <= options, "the group has no such option"
     elif key in schema_types():
         values = [value] if value.startswith(("[", "{")) else value.split(",")  # of a sweep
