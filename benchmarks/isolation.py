@@ -10,7 +10,7 @@ from statistics import fmean
 
 from benchmarks.arguments import parser_with_out
 from benchmarks.shapes import OWN_CODE
-from benchmarks.timed import describe_machine, measure_once, train_steps_only
+from benchmarks.timed import describe_machine, measure_once, train_in_process, train_steps_only
 from lever_grpo.episodes.rewards.scoring import describe
 from lever_grpo.rewards import code_tests
 from lever_grpo.workers.calls import Call, Code
@@ -52,10 +52,11 @@ def step_of_a_slow_game(out: Path, ahead: int) -> str:
     line = f"""
         experiment=custom logger=none model.name={models.save_chat(out / "tiny")}
         environment.factory={OWN_CODE}:SlowGame sampling.stop=[a,e,o,i,t,s,n,r] grpo.max_steps=10
-        sampling.max_new_tokens=160 sampler.max_staleness={ahead} completions.every_steps=1
+        data.max_val=4 data.max_test=4 sampling.max_new_tokens=160
+        sampler.max_staleness={ahead} completions.every_steps=1
     """.split()
     folder = out / f"ahead_{ahead}"
-    timing = measure_once(folder.with_suffix(".json"), train_steps_only, folder, line)
+    timing = measure_once(folder.with_suffix(".json"), train_in_process, folder, line)
     groups = map(json.loads, (folder / "completions.jsonl").read_text().splitlines())
     delays = [(x["step"], sample["reward"]) for x in groups for sample in x["samples"]]
     slowest = [max(delay for at, delay in delays if at == step) for step in range(5, 11)]

@@ -1,6 +1,7 @@
 """Runners whose rollouts are episodes: the policy replies, its tools answer, and so on."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -86,7 +87,15 @@ class EpisodeRunner(Runner[PromptExample], ABC):
 class MultiTurnRunner(EpisodeRunner):
     """Plays episodes in which tools and an environment answer the policy."""
 
+    _has_played = False
+
+    def greedy(self, examples: Sequence[PromptExample]) -> list[Rollout]:
+        # An environment is given its worker by how long calls take, which one episode has to show.
+        alone = int(self.toolbox.has_environments_in_workers and not self._has_played)
+        return super().greedy(examples[:alone]) + super().greedy(examples[alone:])
+
     async def _episode(self, request: GroupRequest, seed: int, index: int, home: Home) -> Rollout:
+        self._has_played = True
         environment = Environment(self.toolbox, request.prompt.row, seed, index, home)
         episode = OngoingEpisode(self.rules, request.prompt, environment)
 

@@ -16,6 +16,7 @@ from lever_grpo.errors import UserError
 from lever_grpo.workers.calls import Call, CallFailure, Code, Instance
 from lever_grpo.workers.description import stand_in
 from lever_grpo.workers.placement import Pool, Role, Workers, ask
+from lever_grpo.workers.pool import ProcessPool
 
 
 class Placed(NamedTuple):
@@ -60,6 +61,11 @@ class Toolbox:
     def names(self) -> set[str]:
         """The names that the code of the environments or the agent mentions."""
         return self._names if self.agent or self.factories else set()
+
+    @property
+    def has_environments_in_workers(self) -> bool:
+        """Whether the environments' instances live in other processes."""
+        return any(isinstance(x.pool, ProcessPool) for x in self._factories.values())
 
     @property
     def runs_inline(self) -> bool:

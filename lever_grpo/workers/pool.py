@@ -86,7 +86,8 @@ class ProcessPool:
         self._admission = asyncio.Semaphore(calls_at_once) if calls_at_once else nullcontext()
         self._queue = asyncio.Lock()  # of the calls that any worker can make
         self._freed = asyncio.Event()
-        self._usual_seconds = 0.0  # for which a call holds a main thread, as a moving mean
+        self._calls_made = 0
+        self._seconds_held = 0.0  # for which they have held a main thread
         weakref.finalize(self, _stop, self._workers).atexit = False  # then the guards see to it
 
     def submit(self, call: Call) -> Future[Any]:
@@ -125,7 +126,8 @@ class ProcessPool:
                 future = await process.begin(call)
                 began = time.monotonic()
                 await process.is_free.wait()
-                self._usual_seconds += (time.monotonic() - began - self._usual_seconds) / 8
+                self._calls_made += 1
+                self._seconds_held += time.monotonic() - began
             finally:
                 worker.turn.release()
                 self._freed.set()
@@ -153,7 +155,7 @@ class ProcessPool:
     def _settle(self, home: Home) -> Worker:
         """Return a home's worker. A new home gets the emptiest, or its own if calls are slow."""
         if home.worker is None:
-            is_slow = self._usual_seconds > _PATIENCE
+            is_slow = self._seconds_held > _PATIENCE * self._calls_made
             if not self._workers or (is_slow and all(x.homes for x in self._workers)):
                 self._grow(at_once=self.size)
             home.worker = min(self._workers, key=lambda worker: len(worker.homes))

@@ -98,6 +98,17 @@ class Forgetful(Tally):
         return f" Process {os.getpid()}."
 
 
+class Slow:
+    def reset(self):
+        pass
+
+    def on_reply(self, messages):
+        time.sleep(0.5)
+
+    def get_reward(self):
+        return os.getpid()
+
+
 def totals(environments, log_metric):
     log_metric("pid", os.getpid())
     return [each.total for each in environments]

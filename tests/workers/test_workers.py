@@ -107,6 +107,14 @@ def test_slow_tools_get_more_workers(qwen, tmp_path):
     assert list(map(observed, group)) == [["4"]] * 4
 
 
+def test_slow_environments_get_a_worker_each_from_the_first_evaluation_on(chat_model):
+    player = Player(chat_model, f"environment.factory={CODE}:Slow")
+    # An empty stop string ends every reply at its first token.
+    player.runner.sampler.settings = player.config.sampling.model_copy(update={"stop": [""]})
+    rollouts = player.runner.greedy(player.task.train[:4])
+    assert len({rollout.episode.reward for rollout in rollouts}) == 4
+
+
 def test_a_killed_workers_environments_come_back_with_their_state(qwen):
     code = f"environment.factory={CODE}:Tally", f"reward.functions=[{CODE}:totals]"
     player = Player(qwen, *code, "environment.timeout=1")
