@@ -36,7 +36,7 @@ class EnvironmentFactory:
 
     @property
     def source(self) -> str:
-        """Its name in the settings."""
+        """The factory's name in the settings."""
         return self.placed.code.source if self.placed else ""
 
 

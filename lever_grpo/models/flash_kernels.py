@@ -49,7 +49,7 @@ class FlashKernel:
 
 
 class CpuFlashKernel(FlashKernel):
-    """The same on a CPU, whose kernel takes one run at a time."""
+    """FlashAttention on a CPU, whose kernel takes one run of queries at a time."""
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> list[Tensor]:
         output = query.new_empty(query.shape)
