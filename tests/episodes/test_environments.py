@@ -38,7 +38,7 @@ def misbehave(how: str) -> str:
 )
 def player(qwen, request):
     limits = ("environment.timeout=0.5", "environment.max_observation_tokens=120")
-    return Player(qwen, *limits, f"environment.concurrency={request.param}", tools=[add, misbehave])
+    return Player(qwen, *limits, request.param, tools=[add, misbehave])
 
 
 @pytest.mark.parametrize(
