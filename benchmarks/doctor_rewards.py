@@ -76,6 +76,11 @@ def flattered(completions, **_):
     return [float(reply[0]["content"] == "ship") for reply in completions]
 
 
+def thoughtful(completions, **_):
+    """Pay for a thought."""
+    return [float("</think>" in reply[0]["content"]) for reply in completions]
+
+
 def wordy(completion_ids, **_):
     """Pay for length."""
     return [len(ids) / 10 for ids in completion_ids]

@@ -20,7 +20,7 @@ from lever_grpo.episodes.runner import Runner
 from lever_grpo.policies.language.policy import LanguagePolicy
 from lever_grpo.strategies.base import TrainStrategy
 from tests.support.models import END_OF_TURN, save_chat
-from tests.support.planted import CUES, THINGS
+from tests.support.planted import CUES, THINGS, write_lever_plus
 
 REWARDS = Path(__file__).with_name("doctor_rewards.py")
 _ANSWERS = ["order", "repair", "post", "ship"]
@@ -83,6 +83,9 @@ HEALTHY = {
     "four updates a rollout": Scenario("right", "grpo.updates_per_rollout=4 grpo.lr=1e-3"),
     "length penalty": Scenario("right wordy", "reward.weights=[1,-0.2]"),
     "no KL term": Scenario("right", "kl=none advantage=centered"),
+    "selector": Scenario(""),
+    "small entropy bonus": Scenario("right", f"{_SURE} grpo.entropy_coef=0.01 grpo.lr=3e-4"),
+    "SFT first": Scenario("right", "sft.max_steps=5 sft.lr=1e-3 data.target_column=answer"),
 }
 FAULTS = {
     "no reward ever": Scenario("zero", "grpo.prompts_per_step=32 grpo.group_size=2", "dead_groups"),
@@ -141,11 +144,25 @@ FAULTS = {
     ),
     "labels spoil halfway": Scenario("spoiling", "grpo.max_steps=80", "collapse"),
     "reward turns NaN": Scenario("turning_nan", "", "reward_failures"),
+    # The kinds from here on were written together with their checks.
+    "huge entropy bonus": Scenario("right", f"{_SURE} grpo.entropy_coef=1", "entropy_rising"),
+    "targets without a thought": Scenario(
+        "right thoughtful",
+        "sft.max_steps=5 sft.lr=1e-3 data.target_column=answer grpo.max_steps=2",
+        "targets_unrewarded",
+    ),
+    "a term outweighs the answer": Scenario(
+        "right wrong", "reward.weights=[1,2] grpo.lr=1e-4 grpo.max_steps=15", "reward_misordered"
+    ),
+    "frozen backbone": Scenario("", "selector.freeze_backbone=true", "frozen_backbone"),
 }
 
 
 def common_overrides(out: Path, rewards: str) -> list[str]:
-    """Return the overrides of a plain run that these reward functions pay."""
+    """Return the overrides of a plain run that these reward functions pay, or of a selector's."""
+    if not rewards:
+        stored = f"data.rollouts={out}/rollouts.json data.embeddings={out}/embeddings.pt"
+        return f"{stored} logger=none selector.width=32 rce.epochs=0 grpo.epochs=15 grpo.lr=3e-3".split()
     functions = ",".join(f"{REWARDS}:{name}" for name in rewards.split())
     return f"""
         experiment=custom logger=none model.name={out}/unsure/export lora.r=0
@@ -159,6 +176,8 @@ def prepare(out: Path) -> None:
     """Write the rows, and teach the starting models by SFT, unless `out` has them."""
     if (out / "sure" / "export").exists():
         return
+    out.mkdir(parents=True, exist_ok=True)
+    write_lever_plus(out)
     model, rng = save_chat(out / "random", num_hidden_layers=1), random.Random(0)
     texts = [f"{cue} {first} {second}" for cue in CUES for first in THINGS for second in THINGS]
     texts = rng.sample(texts, 1100)

@@ -8,14 +8,15 @@ defaults:
 
 data:
   kind: video_qa
+  sample: long # no one frame answers these
 reward:
   functions: [menu_accuracy, answer_format]
   weights: [0.7, 0.3]
 media:
   size: 256
-  cache_gb: 0.55 # enough for the sample data
+  cache_gb: 0.65 # enough for the sample data
 sampling:
-  max_new_tokens: 28
+  max_new_tokens: 32
 sft:
   max_steps: 40
   lr: ${lever_grpo.lora_or_full:1.0e-3,2.0e-5}

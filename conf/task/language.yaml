@@ -4,6 +4,7 @@ task: language
 data:
   kind: custom # how rows are read: custom, math, tool_use, fairness_hallucination, video_qa, negative_points, refine_mask or FILE.py:CLASS
   bbq_reply: letter # what a BBQ reply opens with: the option's letter, or its text
+  sample: short # video_qa's generated clips have one or two actions, or two or three if `long`
   max_val: 64
   max_split_test: 200
 

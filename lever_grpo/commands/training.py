@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from lever_grpo.commands.components import build_components
 from lever_grpo.commands.resume import check_inputs
 from lever_grpo.config.schema import Config
 from lever_grpo.diagnostics.doctor import Doctor
+from lever_grpo.diagnostics.finding import Finding
+from lever_grpo.diagnostics.no_gain import explain_no_gain
 from lever_grpo.errors import Paused, Stopped, Unscorable, UserError
 from lever_grpo.policies.memory_plan import advice_for
 from lever_grpo.runs import checkpoints
@@ -79,10 +81,17 @@ class Training:
             if self.metrics_logger and self.results.stages:
                 console.say(f"To go on from what is saved: resume={self.folder.path}")
             raise
-        ranks.on_all(lambda: self._write_summary("finished"))
+        no_gain = ranks.on_rank_zero(self._explain_no_gain)
+        ranks.on_all(lambda: self._write_summary("finished", no_gain=no_gain and asdict(no_gain)))
         if ranks.rank() == 0:
             self.results.show()
+            if no_gain:
+                console.show(f"Why GRPO shows no gain ({no_gain.code}): {no_gain.message}")
             console.say(f"The run is in {self.folder.path}. Open report.html there.")
+
+    def _explain_no_gain(self) -> Finding | None:
+        is_wanted = self.config.doctor.enabled and "grpo" in self.results.stages
+        return explain_no_gain(self.results, self.folder.logged_steps()) if is_wanted else None
 
     @contextlib.contextmanager
     def _explaining_out_of_memory(self) -> Iterator[None]:
@@ -146,7 +155,7 @@ class Training:
             console.say(f"Taking all that precedes GRPO from {donor.path.name}.")
         return run_id
 
-    def _write_summary(self, status: str, **extra_fields: str) -> None:
+    def _write_summary(self, status: str, **extra_fields: Any) -> None:
         """Write the summary and the report with this status, and close the metrics logger."""
         summary = self.results.summary(status, self.config.seed) | extra_fields
         summary |= {"parent": self.parent} if self.parent else {}

@@ -140,7 +140,16 @@ class EasyToHard(Section):
     start_share: Annotated[float, Field(gt=0, lt=1)]
 
 
-Curriculum = Annotated[Off | PositiveFirst | EasyToHard, Field(discriminator="name")]
+class Adaptive(Section):
+    """A curriculum that gives the turns of solved and hopeless prompts to partly solved ones."""
+
+    name: Literal["adaptive"]
+    solved: Annotated[float, Field(gt=0, le=1)]
+    revisit: Share
+    max_replay: Annotated[float, Field(ge=0, lt=1)]
+
+
+Curriculum = Annotated[Off | PositiveFirst | EasyToHard | Adaptive, Field(discriminator="name")]
 
 
 class Grpo(Section):

@@ -29,6 +29,9 @@ Attention = Literal["shared", "sdpa", "eager", "flash_attention_2"]
 _IF_VIDEO = Unused(
     lambda config: config.data.kind == "video_qa", "Qwen-VL's rows have fixed fields"
 )
+_IF_NO_DRAWN_CLIPS = Unused(
+    lambda config: config.data.train or not _IF_VIDEO.when(config), "it is for generated clips"
+)
 _IF_BBQ = Unused(
     lambda config: config.data.kind == "fairness_hallucination",
     "BBQ and HaluEval rows have fixed fields",
@@ -63,6 +66,7 @@ class LanguageData(Data):
     test: HeldOut | None  # type: ignore[assignment]
     kind: Annotated[str, Field(pattern=r"^[a-z_]+$|:"), mark.FunctionName]
     bbq_reply: Annotated[Literal["letter", "text"], _IF_NOT_BBQ]
+    sample: Annotated[Literal["short", "long"], _IF_NO_DRAWN_CLIPS]
 
     @property
     def is_own_task(self) -> bool:

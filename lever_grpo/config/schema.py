@@ -1,6 +1,6 @@
 """The types and ranges of the settings that every recipe shares. Their defaults are in conf/."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -8,6 +8,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    model_validator,
 )
 
 from lever_grpo.config import markers as mark
@@ -213,6 +214,13 @@ class Config(Section):
     loggers: Annotated[dict[str, Target], mark.Incidental, mark.SameSweep, mark.MayHoldSecret]
     callbacks: Annotated[dict[str, Target], mark.FreeOnResume, mark.MayHoldSecret]
     profiler: Annotated[Literal["simple", "advanced", "pytorch"] | None, mark.Incidental]
+
+    @model_validator(mode="after")
+    def _check_curriculum(self) -> Self:
+        is_offline = not self.grpo.skipped and not self.grpo.samples_online
+        if self.curriculum.name == "adaptive" and is_offline:
+            raise ValueError("curriculum=adaptive follows fresh samples. Set grpo.mode=online")
+        return self
 
     @property
     def eval_temperature(self) -> float:

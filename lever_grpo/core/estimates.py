@@ -37,13 +37,17 @@ def summarise(predictions: Sequence[Prediction]) -> dict[str, float]:
     `examples` is the number of predictions, and `unscored` the fraction that have no scores.
     """
     metrics = _mean_scores(predictions)
-    tasks = sorted({pred.task for pred in predictions})
-    for task in tasks if len(tasks) > 1 else ():
-        task_metrics = _mean_scores([pred for pred in predictions if pred.task == task])
-        metrics |= {f"task/{task}/{name}": value for name, value in task_metrics.items()}
+    for task, of_task in by_task(predictions).items():
+        metrics |= {f"task/{task}/{name}": x for name, x in _mean_scores(of_task).items()}
     for set_name, in_set in by_set(predictions).items():
         metrics |= {f"set/{set_name}/{name}": x for name, x in _mean_scores(in_set).items()}
     return metrics
+
+
+def by_task(predictions: Sequence[Prediction]) -> dict[str, list[Prediction]]:
+    """Return the predictions of each task. It is empty if there is only one task."""
+    tasks = sorted({prediction.task for prediction in predictions})
+    return {task: [x for x in predictions if x.task == task] for task in tasks if len(tasks) > 1}
 
 
 def by_set(predictions: Sequence[Prediction]) -> dict[str, list[Prediction]]:

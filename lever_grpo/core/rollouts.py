@@ -93,6 +93,7 @@ class RewardResult:
     correct: bool = False
     terms: Mapping[str, float] = field(default_factory=dict)
     metrics: Mapping[str, float] = field(default_factory=dict)  # what a reward function logged
+    extras: Mapping[str, Any] = field(default_factory=dict)  # and what it gave to `log_extra`
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,11 @@ class Group:
     def rewards(self) -> list[float | None]:
         """Each rollout's reward, or None where it was not scored."""
         return [result.reward for result in self.results]
+
+    @property
+    def best_reward(self) -> float | None:
+        """The highest of the rollouts' rewards, if any was scored."""
+        return max((reward for reward in self.rewards if reward is not None), default=None)
 
     @property
     def success(self) -> float:

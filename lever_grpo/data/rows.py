@@ -1,14 +1,17 @@
 """The base class of all training and evaluation rows."""
 
 import hashlib
+import json
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from json.encoder import encode_basestring_ascii
 from typing import Any
 
 from lever_grpo.data.limits import MAX_FIELD
-from lever_grpo.data.media import Medium
+from lever_grpo.data.media import Medium, paths_of
+from lever_grpo.data.records import column_key
 
 
 @dataclass(slots=True)  # not frozen, since a frozen row takes four times as long to make
@@ -25,6 +28,7 @@ class Row:
     setup: str = ""  # what else makes it a question of its own, such as an environment's arguments
     columns: Mapping[str, Any] = field(default_factory=dict)  # the others of its record
     joined: tuple[str, ...] = ()  # the further columns that were put into its input
+    written: Mapping[str, Any] | None = None  # its record's fields, which `predict` passes on
 
     @property
     def content(self) -> object:
@@ -52,6 +56,12 @@ class Row:
         return Counter(self.answers).most_common(1)[0][0]
 
     @property
+    def source(self) -> dict[str, Any]:
+        """What leads back to the row: its place in its file, any `id`, and its media's paths."""
+        ids = {name: value for name, value in self.columns.items() if column_key(name) == "id"}
+        return {"row": self.where, **plain_fields(ids), **paths_of(self.media)}
+
+    @property
     def key(self) -> str:
         """A hash of the input, media and setup. Case and spacing make no difference to it."""
         has_more = self.media or self.setup
@@ -67,3 +77,13 @@ def checked_text(text: str, name: str) -> str:
         raise ValueError(f"{name} has {len(text):,} characters, and the limit is {MAX_FIELD:,}")
     # JSON can spell half of a surrogate pair, which no tokenizer takes.
     return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def plain_fields(fields: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Return those of a record's fields that JSON can hold, which leaves out embedded media."""
+    plain = {}
+    for name, value in (fields or {}).items():
+        with suppress(TypeError, ValueError):
+            json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+            plain[name] = value
+    return plain

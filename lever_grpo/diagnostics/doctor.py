@@ -42,9 +42,13 @@ _PREFLIGHT_CHECKS: Sequence[ProbeCheck] = (
     gradients.no_gradient,
     media_ignored,
 )
-_LATER_PREFLIGHT_CHECKS = (log_probs.logprob_mismatch, samples.targets_too_long)
+_LATER_PREFLIGHT_CHECKS = (
+    log_probs.logprob_mismatch,
+    samples.targets_too_long,
+    rewards.targets_lack_thought,
+)
 BATCH_CHECKS: Sequence[WindowCheck] = (data.task_missing, rewards.unscored_groups)
-_REWARD_CHECKS: Sequence[WindowCheck] = (dead_groups, rewards.idle_terms)
+_REWARD_CHECKS: Sequence[WindowCheck] = (dead_groups, rewards.idle_terms, rewards.misordered)
 _SAMPLE_CHECKS = (samples.short_completions, samples.truncated, samples.entropy_collapse)
 _ONLINE_CHECKS = (*BATCH_CHECKS, *_SAMPLE_CHECKS, *_REWARD_CHECKS)
 _OPENING_STEPS, _FIRST_PROBE_STEP, _CLIPPED_STEPS_KEPT = 2, 5, 5
@@ -212,13 +216,17 @@ class Doctor:
         history, metrics = self.history, step.metrics
         history.non_finite = 0 if divergence.is_finite(step) else history.non_finite + 1
         history.entropy = metrics.get("entropy", history.entropy)
+        if step.stage == "grpo" and metrics.get("entropy") is not None:
+            history.entropies.append(metrics["entropy"])
+            del history.entropies[samples.ENTROPY_STEPS : -samples.ENTROPY_STEPS]
         history.clipped = [*history.clipped[1 - _CLIPPED_STEPS_KEPT :], metrics.get("clipped") or 0]
         if step.stage == "pretrain":
             history.progress.append(-metrics.get("loss", 0.0))
         elif (reward := metrics.get("reward/expected", metrics["reward/mean"])) is not None:
             history.progress.append(reward)
         if metrics.get("online") and not step.reuses_groups:
-            history.add_step(step.groups, self.settings.window)
+            terms = self.context.task.accuracy_terms
+            history.add_step([summarise_group(x, terms) for x in step.groups], self.settings.window)
             history.record_groups(step.groups)
 
     def _check_server(self) -> Findings:
@@ -231,6 +239,7 @@ class Doctor:
         context = self.context
         yield from divergence.not_finite(context, step, self.history.non_finite)
         yield from divergence.runaway(context, step, self.history.clipped)
+        yield from samples.entropy_rising(context, self.history.entropies)
         yield from log_probs.logprob_drift(context, step)
         yield from self._weight_watch.weights_unchanged(step)
         if step.metrics.get("online"):
@@ -241,7 +250,9 @@ class Doctor:
         """Check a stage's progress. The stage is the topic, so each stage reports for itself."""
         fell = progress.validation_fell(validation, peak, self.history.progress)
         hacked = reward_hacking(self.context, validation) if validation.stage == "grpo" else ()
-        for finding in chain(progress.policy_static(validation), fell, hacked):
+        stalled = progress.frozen_backbone(self.context, validation)
+        static = progress.policy_static(self.context, validation)
+        for finding in chain(stalled, static, fell, hacked):
             yield replace(finding, topic=validation.title)
 
     def _check_reference(self, step: Step, is_due: bool) -> Findings:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from lever_grpo.algorithm import is_live
 from lever_grpo.core.rollouts import Group, Prediction
 
@@ -24,11 +26,16 @@ class GroupSummary(NamedTuple):
     length: float  # the mean number of actions that the policy chose
     truncated: int  # how many were cut off
     calls: tuple[tuple[str, ...], ...] = ()  # each `ToolCall` of its episodes, as plain values
+    # Sums over its pairs of the gap in the score that accuracy goes by: over all, and over those
+    # whose rewards are in the other order.
+    gaps: float = 0.0
+    reversed_gaps: float = 0.0
 
 
-def summarise_group(group: Group) -> GroupSummary:
+def summarise_group(group: Group, accuracy_terms: Sequence[str] = ()) -> GroupSummary:
     """Reduce a group to the counts and means that the checks read."""
     rewards, rollouts = [reward for reward in group.rewards if reward is not None], group.rollouts
+    gaps, reversed_gaps = _gaps(group.scored(), accuracy_terms)
     return GroupSummary(
         task=group.example.task,
         size=len(rollouts),
@@ -40,7 +47,19 @@ def summarise_group(group: Group) -> GroupSummary:
         length=sum(rollout.chosen_count for rollout in rollouts) / max(len(rollouts), 1),
         truncated=sum(rollout.truncated for rollout in rollouts),
         calls=tuple(tuple(call) for x in rollouts if x.episode for call in x.episode.calls),
+        gaps=gaps,
+        reversed_gaps=reversed_gaps,
     )
+
+
+def _gaps(group: Group, accuracy_terms: Sequence[str]) -> tuple[float, float]:
+    results = group.results
+    name = next((x for x in accuracy_terms if all(x in result.terms for result in results)), None)
+    if name is None:
+        return 0.0, 0.0
+    scores, rewards = np.array([x.terms[name] for x in results]), np.array(group.rewards)
+    leads = np.subtract.outer(scores, scores).clip(min=0)  # [better, worse]
+    return float(leads.sum()), float(leads[np.less.outer(rewards, rewards)].sum())
 
 
 def share_correct(groups: Sequence[GroupSummary]) -> float:
@@ -58,6 +77,7 @@ class History:
     first: dict[str, float] = field(default_factory=dict)  # by task: its mean reward at the start
     progress: list[float] = field(default_factory=list)  # by step; up is better
     entropy: float | None = None  # in the latest step that measured it
+    entropies: list[float] = field(default_factory=list)  # of GRPO's first and latest steps
     clipped: list[float] = field(default_factory=list)  # share of ratios, in the latest steps
     non_finite: int = 0  # the latest steps in a row whose gradient was not finite
     tied_from_start: int | None = 0  # the number of scored groups so far; None once one was live
@@ -68,9 +88,9 @@ class History:
         """The summaries of all groups in the window, oldest first."""
         return [group for step in self.steps for group in step]
 
-    def add_step(self, groups: Sequence[Group], window: int) -> None:
+    def add_step(self, groups: Sequence[GroupSummary], window: int) -> None:
         """Add a step's groups, and drop the oldest steps while `window` groups would remain."""
-        self.steps.append(list(map(summarise_group, groups)))
+        self.steps.append(list(groups))
         if self.tied_from_start is not None:
             scored = [group for group in self.steps[-1] if group.scored > 1]
             has_live = any(group.live for group in scored)

@@ -88,6 +88,10 @@ class Policy(nn.Module, ABC, Generic[E]):
         """Return the weights that a gradient from these examples has to reach, by model part."""
         return {"network": self.trainable_parameters()}
 
+    def describe_trained(self) -> str:
+        """Say which weights the present stage trains, and which it leaves frozen."""
+        return f"{sum(weight.numel() for weight in self.trainable_parameters()):,} weights"
+
     def blocks(self) -> list[nn.Module]:
         """Return the layers that every pass runs once each, which sharding gathers one by one."""
         return []

@@ -1,8 +1,15 @@
-"""The tables beside a run's main one: the scores by sampling, and those of each named test set."""
+"""The tables beside a run's main one: the scores by sampling, by named test set and by task."""
 
 from collections.abc import Mapping, Sequence
 
-from lever_grpo.core.estimates import by_set, estimate, format_score, score_range, scores_of
+from lever_grpo.core.estimates import (
+    by_set,
+    by_task,
+    estimate,
+    format_score,
+    score_range,
+    scores_of,
+)
 from lever_grpo.core.rollouts import Prediction
 
 TextTable = list[list[str]]  # the first row holds the headers
@@ -17,6 +24,10 @@ def breakdowns(test: Mapping[str, list[Prediction]], scores: Sequence[str]) -> d
     for name, examples in next(iter(sets.values()), {}).items():
         in_set = {entry: sets[entry][name] for entry in test}
         tables[f"{name}, {len(examples)} examples"] = _table(in_set, [scores[0], *sampled])
+    tasks = {entry: by_task(rows) for entry, rows in test.items()}
+    for name, examples in next(iter(tasks.values()), {}).items():
+        of_task = {entry: tasks[entry][name] for entry in test}
+        tables[f"Task {name}, {len(examples)} examples"] = _table(of_task, [*scores, *sampled])
     return tables
 
 

@@ -1,10 +1,14 @@
 """completions.jsonl: some of the groups that GRPO trained on, for people to read."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from PIL.Image import Image
+
 from lever_grpo.config.language import Completions
+from lever_grpo.core.rollouts import Prediction
 from lever_grpo.core.steps import Step
 from lever_grpo.data.files import write_jsonl
 from lever_grpo.data.tables.json_files import parse_json
@@ -18,7 +22,8 @@ def group_lines(step: Step, task: Task[Any], settings: Completions) -> list[Grou
     """Describe a step's first groups. They are in a shuffled order, so none is picked for looks."""
     lines = []
     for group, of_scored in [*zip(step.groups, step.advantages, strict=True)][: settings.groups]:
-        prompt, texts = task.texts(group.example, group.rollouts)
+        example = group.example
+        prompt, texts = task.texts(example, group.rollouts)
         advantages = iter(of_scored.tolist())
         samples = [
             {
@@ -29,10 +34,13 @@ def group_lines(step: Step, task: Task[Any], settings: Completions) -> list[Grou
                 "correct": result.correct,
                 "length": rollout.chosen_count,
                 "truncated": rollout.truncated,
+                **({"logged": dict(result.extras)} if result.extras else {}),
+                **({"drawing": task.drawing(example, rollout)} if task.draws_answers else {}),
             }
             for text, rollout, result in zip(texts, group.rollouts, group.results, strict=True)
         ]
-        about = {"format_version": FORMAT_VERSION, "step": step.number, "task": group.example.task}
+        about = {"format_version": FORMAT_VERSION, "step": step.number, "task": example.task}
+        about |= {"example": example.id, **task.source(example)}
         prompt = shortened(prompt, settings.max_characters)
         lines.append(about | {"prompt": prompt, "samples": samples})
     return lines
@@ -61,15 +69,26 @@ def read_groups(path: Path) -> list[GroupLine]:
     return [parse_json(line.decode(), path) for line in whole_lines]
 
 
-def table_rows(lines: list[GroupLine]) -> list[dict[str, Any]]:
-    """Lay groups out with a row for each sample, and a column for each reward term."""
+def table_rows(lines: list[GroupLine], task: Task[Any]) -> list[dict[str, Any]]:
+    """Lay groups out with a row for each sample, and a column for each term and logged value."""
     return [
-        {"step": line["step"], "group": number, "task": line["task"], "prompt": line["prompt"]}
-        | {name: value for name, value in sample.items() if name != "terms"}
+        {"group": number}
+        | {name: value for name, value in line.items() if name not in ("format_version", "samples")}
+        | {name: value for name, value in sample.items() if not isinstance(value, dict)}
         | {f"terms/{name}": value for name, value in sample["terms"].items()}
+        | {f"logged/{name}": value for name, value in sample.get("logged", {}).items()}
+        | dict(zip(["picture"], drawn_sample(line, sample, task), strict=False))
         for number, line in enumerate(lines)
         for sample in line["samples"]
     ]
+
+
+def drawn_sample(line: GroupLine, sample: Mapping[str, Any], task: Task[Any]) -> list[Image]:
+    """Return the picture of a sample's answer, if the task draws its answers."""
+    if "drawing" not in sample:
+        return []
+    prediction = Prediction(line["example"], line["task"], [], {}, sample["drawing"])
+    return task.pictures(task.train[prediction.id], prediction)
 
 
 def shortened(text: str, limit: int) -> str:

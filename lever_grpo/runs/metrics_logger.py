@@ -13,7 +13,7 @@ from lever_grpo.core.rollouts import Prediction
 from lever_grpo.data.files import flush, write_jsonl
 from lever_grpo.runs.folder import RunFolder, SweepJob
 from lever_grpo.runs.settings_file import FORMAT_VERSION, config_to_dict
-from lever_grpo.runs.tracking import Tracker
+from lever_grpo.runs.tracking import Draw, Tracker
 from lever_grpo.runtime import ranks
 
 
@@ -82,14 +82,19 @@ class MetricsLogger:
             logger.save()
 
     def log_evaluation(
-        self, name: str, step: int, metrics: Mapping[str, float], rows: Sequence[Prediction]
+        self,
+        name: str,
+        step: int,
+        metrics: Mapping[str, float],
+        rows: Sequence[Prediction],
+        draw: Draw | None = None,
     ) -> None:
         """Log an evaluation's metrics under `name`, and a table of its first `rows` to W&B."""
         named = {f"{name}/{key}": value for key, value in metrics.items()}
         self._log_to_others(named, step)
         if self.tracker:
             self.tracker.log(named, step, named)
-            self.tracker.log_examples(f"{name}/samples", rows, step)
+            self.tracker.log_examples(f"{name}/samples", rows, step, draw)
 
     def close(self, summary: Mapping[str, Any]) -> None:
         """Send the run's summary to W&B, and end every logger's run."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from lever_grpo.core.estimates import (
     Estimate,
+    by_task,
     estimate,
     format_score,
     is_share,
@@ -67,6 +68,7 @@ class Results:
             console.show_table(table)
         count = len(next(iter(self.test.values())))
         lines = [f"{count} test examples. Scores are {self.task.scored_by}.", *self.verdict()]
+        lines += self.task_verdicts()
         console.show("\n".join(lines))
 
     def card_scores(self) -> dict[str, dict[str, float]]:
@@ -95,15 +97,36 @@ class Results:
         has_correct = any(row.scores.get("accuracy") for row in rows)
         return ("reward",) if is_graded and not has_correct else ("accuracy", "reward")
 
-    def gain(self, score: str) -> Estimate | None:
-        """Estimate how much GRPO changed `score` on the test data, from where GRPO started.
+    @property
+    def main_score(self) -> str:
+        """Accuracy, or the reward for a task that never calls a test answer correct."""
+        rows = (row for rows in self.test.values() for row in rows)
+        return "accuracy" if any(row.scores.get("accuracy") for row in rows) else "reward"
+
+    def gain(self, score: str, task: str | None = None) -> Estimate | None:
+        """Estimate how much GRPO changed `score` on the test data, or on one task's part of it.
 
         Returns None if GRPO did not run, or validation kept the weights from before it.
         """
         if "grpo" not in self.test or "grpo" not in self.stages or _is_undone(self.stages["grpo"]):
             return None
-        before = self.test.get("pretrain") or self.test["start"]
-        return paired_gain(scores_of(self.test["grpo"], score), scores_of(before, score))
+        both = self.test["grpo"], self.test.get("pretrain") or self.test["start"]
+        after, before = ([x for x in rows if task in (None, x.task)] for rows in both)
+        return paired_gain(scores_of(after, score), scores_of(before, score))
+
+    def task_gains(self) -> dict[str, Estimate]:
+        """Return GRPO's gain in the main score on each task of a mix."""
+        tasks = by_task(self.test.get("grpo", []))
+        return {name: gain for name in tasks if (gain := self.gain(self.main_score, name))}
+
+    def task_verdicts(self) -> list[str]:
+        """Return a sentence on what GRPO did for each task of a mix."""
+        score = self.main_score
+        return [
+            f"On {name}, GRPO changed test {score} by {format_gain(gain, score)}: "
+            f"{'more than' if gain.is_significant else 'within'} noise."
+            for name, gain in self.task_gains().items()
+        ]
 
     def verdict(self) -> list[str]:
         """Return sentences on the stages that validation undid, and on GRPO's change in scores."""

@@ -3,10 +3,11 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from PIL.Image import Image
 from pytorch_lightning.loggers import Logger, WandbLogger
 
 from lever_grpo.config.keys import flatten
@@ -17,6 +18,7 @@ from lever_grpo.runs.folder import SweepJob
 from lever_grpo.runtime import console
 
 Lines = dict[str, tuple[list[float], list[float]]]  # by name: the x and the y of each point
+Draw = Callable[[Prediction], Sequence[Image]]
 _STEP = "trainer/global_step"
 _LONGEST_TAG = 64  # characters; W&B refuses a longer one
 
@@ -85,11 +87,14 @@ class Tracker:
                 with self._sent_file.open("a") as file:
                     print(key, file=file)
 
-    def log_examples(self, name: str, predictions: Sequence[Prediction], step: int) -> None:
+    def log_examples(
+        self, name: str, predictions: Sequence[Prediction], step: int, draw: Draw | None
+    ) -> None:
         """Log the first `logger.examples` predictions as the table `name`."""
         rows = [
-            {key: _table_cell(value) for key, value in prediction.details.items() if key != SAMPLES}
+            {key: _as_text(value) for key, value in prediction.details.items() if key != SAMPLES}
             | prediction.scores
+            | ({"picture": draw(prediction)[0]} if draw else {})
             for prediction in predictions[: self.examples]
         ]
         self.log_rows(name, rows, step)
@@ -164,8 +169,14 @@ class _CallbackLogger(WandbLogger):
 def _table(rows: Sequence[Mapping[str, Any]]) -> Any:
     import wandb
 
+    def cell(value: object) -> object:
+        if isinstance(value, Image):
+            return wandb.Image(value)
+        return _as_text(value) if isinstance(value, list | dict) else value
+
     columns: list[Any] = list(dict.fromkeys(key for row in rows for key in row))
-    return wandb.Table(columns, [[row.get(column) for column in columns] for row in rows])
+    cells = [[cell(row.get(column)) for column in columns] for row in rows]
+    return wandb.Table(columns, cells, allow_mixed_types=True)
 
 
 def _mode(settings: Wandb) -> Literal["online", "offline", "disabled"]:
@@ -181,6 +192,6 @@ def _mode(settings: Wandb) -> Literal["online", "offline", "disabled"]:
     return "online" if wandb.login(prompt=False, verify=False) else "offline"
 
 
-def _table_cell(value: object) -> str:
+def _as_text(value: object) -> str:
     """Return text as it is, and any other value as JSON."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -67,6 +67,11 @@ class SelectorPolicy(Policy[Query]):
         for projection in self.network.backbone():
             projection.requires_grad_(not (stage == "grpo" and self.settings.freeze_backbone))
 
+    def describe_trained(self) -> str:
+        is_frozen = not self.network.project.weight.requires_grad
+        frozen = "its three projections, the encoder" if is_frozen else "the encoder"
+        return f"{super().describe_trained()} of the selector. Frozen: {frozen} and the reader"
+
     def trainable_state_dict(self) -> Weights:
         return dict([*self.network.named_buffers(), *self.network.named_parameters()])
 

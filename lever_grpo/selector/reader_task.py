@@ -11,7 +11,6 @@ from PIL.Image import Image
 from lever_grpo.config.selector import SelectorConfig
 from lever_grpo.core.rollouts import Group, GroupedRollouts, Prediction, RewardResult
 from lever_grpo.core.seeds import SeededGlobals, digest
-from lever_grpo.data.media import paths_of
 from lever_grpo.data.pictures import Picture
 from lever_grpo.data.rows import Row
 from lever_grpo.data.splits import Splits, fingerprint
@@ -223,7 +222,7 @@ class ReaderTask(Task[Query]):
             scores = {key: evidence[key] for key in ("accuracy", "probability") if key in evidence}
             details = {
                 "input": _row(query).input,
-                **paths_of(_row(query).media),
+                **_row(query).source,
                 "answers": list(_row(query).answers),
                 "demonstrations": [[self.rows[i].input, self.rows[i].answer] for i in ids[::-1]],
                 "output": reply.output,

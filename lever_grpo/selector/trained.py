@@ -12,7 +12,7 @@ from torch import Tensor
 from lever_grpo.config.selector import MAX_SHOTS, SelectorConfig
 from lever_grpo.data.media import paths_of
 from lever_grpo.data.pictures import picture_of
-from lever_grpo.data.rows import Row
+from lever_grpo.data.rows import Row, plain_fields
 from lever_grpo.engine.protocol import Request
 from lever_grpo.errors import UserError
 from lever_grpo.selector.bank import Query
@@ -74,7 +74,8 @@ class TrainedSelector:
             return [{"input": i, "ids": choice.ids} for i, choice in enumerate(choices)]
         rows = read_rows(source, "test", self._config.data, False, self._has_images)
         return [
-            {"input": row.input, **paths_of(row.media), **asdict(choice)}
+            {**plain_fields(row.written), "input": row.input, **paths_of(row.media)}
+            | asdict(choice)
             for row, choice in zip(rows, self.select(rows), strict=True)
         ]
 

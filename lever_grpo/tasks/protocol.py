@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
-from typing import Generic
+from typing import Any, Generic
 
 from PIL.Image import Image
 
@@ -29,6 +29,9 @@ class Task(ABC, Generic[E]):
     fingerprint: str  # changes whenever the data does
     scored_by: str  # completes "Scores are ..." under the results
     headline: Sequence[str] = ()  # further metrics to show there
+    trade_off: tuple[str, str] | None = None  # two metrics to plot against each other
+    draws_answers = False  # whether `pictures` shows the answer itself, as a mask
+    accuracy_terms: Sequence[str] = ()  # a rollout is judged by the first of these that it has
     leaks: Sequence[str] = ()  # where the training rows were that also occur in held-out data
     reward_weights: Mapping[str, float] = MappingProxyType({})  # by term; 1 if it is not listed
     target_length: float | None = None  # the median of the task's own answers, in actions
@@ -130,6 +133,18 @@ class Task(ABC, Generic[E]):
     def texts(self, example: E, rollouts: Sequence[Rollout]) -> tuple[str, list[str]]:
         """Return an example and its rollouts as text, for people to read."""
         return str(example.id), [str(rollout.actions) for rollout in rollouts]
+
+    def source(self, example: E) -> dict[str, Any]:
+        """Return what leads back to an example: its row, its media and its truth."""
+        return {}
+
+    def drawing(self, example: E, rollout: Rollout) -> dict[str, Any]:
+        """Return the details from which `pictures` draws a rollout, if it `draws_answers`."""
+        return {}
+
+    def target_and_thought(self, example: E) -> list[Rollout]:
+        """Return an SFT target that has no thought, and the same after one, if there is such."""
+        return []
 
     def pictures(self, example: E, prediction: Prediction) -> list[Image]:
         """Return the images that the report shows beside this prediction."""

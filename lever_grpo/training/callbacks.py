@@ -53,7 +53,7 @@ class CompletionsLog(Callback):
     def _write(self, step: Step, module: StageModule) -> None:
         lines = completions.group_lines(step, module.task, self.settings)
         completions.append_groups(self.logger.folder.completions, lines, self.settings.max_mb)
-        rows = completions.table_rows(lines)
+        rows = completions.table_rows(lines, module.task)
         self.logger.log_table("train/completions", rows, module.trainer.global_step)
 
 

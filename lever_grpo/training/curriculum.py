@@ -7,6 +7,11 @@ import numpy as np
 from lever_grpo.config.algorithm import Curriculum, EasyToHard, PositiveFirst
 
 
+def measures_first(curriculum: Curriculum) -> bool:
+    """Say whether a curriculum needs every example's success before the first step."""
+    return isinstance(curriculum, PositiveFirst | EasyToHard)
+
+
 def eligible(curriculum: Curriculum, success: np.ndarray, epoch: int) -> np.ndarray:
     """Return the indices of the examples that this epoch may use, of which there is at least one.
 

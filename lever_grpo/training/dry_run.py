@@ -13,6 +13,7 @@ from lever_grpo.diagnostics.doctor import BATCH_CHECKS, Doctor
 from lever_grpo.runs.checkpoint_metric import checkpoint_score
 from lever_grpo.runs.context import RunContext
 from lever_grpo.runtime import console, ranks
+from lever_grpo.training.curriculum import measures_first
 from lever_grpo.training.data import StageData
 from lever_grpo.training.grpo import GRPOModule
 from lever_grpo.training.module import StageModule
@@ -63,7 +64,7 @@ class DryRun:
 
     def _time_curriculum(self, module: GRPOModule) -> None:
         """Time one batch, in place of sampling a group for every training example."""
-        if self.config.curriculum.name != "none":
+        if measures_first(self.config.curriculum):
             train, module.success_rates = self.task.train, [0.0] * len(self.task.train)
             batch = train[: self.config.grpo.prompts_per_step]
             seconds = _seconds_of(lambda: module.collector.sample_groups(batch, "rehearsal"))

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 from lever_grpo.algorithm import is_live, overlong_penalty
+from lever_grpo.config.algorithm import Adaptive
 from lever_grpo.core.rollouts import OVERLONG, Example, Group, RewardResult, Rollout
 from lever_grpo.core.seeds import derive_seed, random_for
 from lever_grpo.episodes.runner import StartedGroup
@@ -15,6 +16,7 @@ from lever_grpo.runs.context import RunContext
 from lever_grpo.runtime import console, ranks
 from lever_grpo.training.metrics import Metrics, engine_metrics, group_metrics, staleness_metrics
 from lever_grpo.training.plan import Batch, Epochs, Plan
+from lever_grpo.training.success_memory import SuccessMemory
 
 Timer = Callable[[str], AbstractContextManager[None]]
 
@@ -39,6 +41,9 @@ class GroupCollector:
         self.seed, self.settings = context.config.seed, context.config.grpo
         self.timed = timed
         self._ahead: dict[int, _StartedBatch] = {}  # by their index in the plan
+        self.memory: SuccessMemory | None = None
+        if isinstance(curriculum := self.config.curriculum, Adaptive):
+            self.memory = SuccessMemory(curriculum, self.task.train, self.seed)
 
     @cached_property
     def stored_groups(self) -> list[Group]:
@@ -68,7 +73,7 @@ class GroupCollector:
 
     def collect(self, plan: Plan, index: int) -> tuple[list[Group], Metrics]:
         """Return a batch's groups and their metrics. Tied groups may be replaced."""
-        batch = plan[index]
+        batch = self._batch(plan, index)
         used = set(batch.positions)
         if not batch.online:
             groups = [self.stored_groups[i] for i in batch.positions]
@@ -76,7 +81,7 @@ class GroupCollector:
             groups = self._sample_ahead(plan, index)
         else:
             groups = self.sample_groups(batch.examples, (index, 0))
-        replaced = 0
+        replaced, sampled = 0, list(groups)
         for attempt in range(1, self.settings.resample_rounds + 1):
             positions = self._replacements(groups, batch, used, (index, attempt))
             if not positions:
@@ -85,7 +90,11 @@ class GroupCollector:
             for slot, group in zip(positions, new_groups, strict=True):
                 groups[slot] = group
             replaced += len(positions)
+            sampled += new_groups
         metrics = group_metrics(groups)
+        if self.memory and batch.online:
+            self.memory.remember(index, sampled)
+            metrics |= self.memory.metrics()
         metrics |= {"epoch": batch.epoch, "online": int(batch.online), "groups/replaced": replaced}
         if batch.online:
             version = self.context.strategy.weights_version
@@ -127,6 +136,15 @@ class GroupCollector:
         self._ahead.clear()
         self.context.runner.cancel_ahead()
 
+    def _batch(self, plan: Plan, index: int) -> Batch:
+        """Return a batch of the plan, as the adaptive curriculum has changed it."""
+        batch = plan[index]
+        if not (self.memory and batch.online):
+            return batch
+        positions = self.memory.choose(index, batch.positions)
+        examples = [self.task.train[position] for position in positions]
+        return Batch(examples, positions, batch.epoch, eligible=batch.eligible)
+
     def _sample_ahead(self, plan: Plan, index: int) -> list[Group]:
         """Begin the next `sampler.max_staleness` batches too, and return this one when it is done.
 
@@ -147,7 +165,7 @@ class GroupCollector:
         return self._rewarded(examples, rollouts, seeds)
 
     def _start(self, plan: Plan, index: int) -> _StartedBatch:
-        examples, seeds = self._prompts_and_seeds(plan[index].examples, (index, 0))
+        examples, seeds = self._prompts_and_seeds(self._batch(plan, index).examples, (index, 0))
         among, size = self.context.sampler.sampling_ranks, self.settings.full_group_size
         share = ranks.share_of(examples, among), size, ranks.share_of(seeds, among)
         on_group = self.task.early_scoring(index * self.settings.updates_per_rollout)

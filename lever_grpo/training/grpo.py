@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lever_grpo import algorithm
 from lever_grpo.algorithm.loss import LossFunction
-from lever_grpo.config.algorithm import AdaptiveKL, NoKL, Off
+from lever_grpo.config.algorithm import AdaptiveKL, NoKL
 from lever_grpo.core.rollouts import Group
 from lever_grpo.policies.micro_batches import MicroBatch
 from lever_grpo.runs.context import RunContext
@@ -18,6 +18,7 @@ from lever_grpo.runtime import console
 from lever_grpo.strategies.reference import Reference, with_kl
 from lever_grpo.training import metrics
 from lever_grpo.training.advantages import StepAdvantages, mean_by_rollout
+from lever_grpo.training.curriculum import measures_first
 from lever_grpo.training.data import StageData
 from lever_grpo.training.distillation import distilled
 from lever_grpo.training.groups import GroupCollector
@@ -102,6 +103,9 @@ class GRPOModule(StageModule):
             inputs = replace(inputs, importance_weights=found.weights)
             shares = metrics.importance_metrics(found, inputs.loss_mask, batch.chosen_count)
 
+        if len(self.task.names) > 1:
+            tasks = [batch.tasks[row] for row in part.rows]
+            shares |= metrics.task_entropies(inputs, tasks, batch.chosen_by_task)
         loss = self.loss(inputs)
         rollouts = [batch.rollouts[row] for row in part.rows]
         return loss.total, shares | metrics.loss_metrics(inputs, loss, rollouts, batch.chosen_count)
@@ -147,7 +151,9 @@ class GRPOModule(StageModule):
                 self.beta = saved["beta"] or self.beta
             self.success_rates = saved["success"]
             self.old_policy.load_state_dict(saved["old_policy"])
-        if self.success_rates is None and not isinstance(self.config.curriculum, Off):
+            if self.collector.memory and saved.get("success_memory"):
+                self.collector.memory.load_state_dict(saved["success_memory"])
+        if self.success_rates is None and measures_first(self.config.curriculum):
             self.success_rates = self.collector.success_rates()
 
         plan = self.collector.plan(self.success_rates)
@@ -183,3 +189,4 @@ class GRPOModule(StageModule):
         checkpoint["decay_from"] = self.schedule.decay_from
         checkpoint["beta"] = self.beta
         checkpoint["success"] = self.success_rates
+        checkpoint["success_memory"] = self.collector.memory and self.collector.memory.state_dict()

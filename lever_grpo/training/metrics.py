@@ -1,6 +1,6 @@
 """The metrics of a step's groups, advantages and loss."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean, pstdev
 
 import torch
@@ -50,6 +50,17 @@ def loss_metrics(
         by_action["logprob_gap"] = (padded - inputs.old_log_probs).abs()
     shares = {k: v.where(inputs.loss_mask, 0).sum() / chosen_in_step for k, v in by_action.items()}
     return {"loss/policy": loss.policy, **shares}
+
+
+def task_entropies(
+    inputs: LossInputs, tasks: Sequence[str], chosen_by_task: Mapping[str, int]
+) -> dict[str, Tensor]:
+    """Return a micro-batch's share of each task's mean entropy. `tasks` has each row's."""
+    by_row = inputs.entropy.where(inputs.loss_mask, 0).sum(1)
+    return {
+        f"task/{task}/entropy": by_row[[x == task for x in tasks]].sum() / chosen_by_task[task]
+        for task in set(tasks)
+    }
 
 
 def importance_metrics(
@@ -108,6 +119,7 @@ def _summarise(groups: Sequence[Group]) -> Metrics:
     return {
         **{name: mean_if_any(values.get(name) for values in named_values) for name in names},
         "reward/mean": mean_if_any(rewards),
+        "reward/best": mean_if_any(group.best_reward for group in groups),
         "reward/std": pstdev(rewards) if rewards else None,
         "reward/correct": correct / len(rollouts) if scored else None,
         "reward/unscored": 1 - len(scored) / len(rollouts),

@@ -3,11 +3,12 @@
 A resumed run goes the same way. Each stage picks up its own checkpoint and runs what is left.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from PIL.Image import Image
 from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import ProgressBar
 
@@ -99,7 +100,7 @@ class Pipeline:
         for name in (*task.baselines(), "start"):
             val = self._evaluate(name)
         checkpoint_score(self.context.config, task.summarise(val))  # a wrong name should fail now
-        self.logger.log_evaluation("val", self._first_step, task.summarise(val), val)
+        self._log("val", self._first_step, task.summarise(val), val)
         self.doctor.record_start(val)
         if not task.brings_groups:
             self.doctor.check_stored_groups()
@@ -113,6 +114,9 @@ class Pipeline:
         self._restore(module, best)
         summary = self.results.stages.setdefault(module.stage, {"title": module.title})
         summary |= {"first_step": self._first_step} if self._first_step else {}
+        summary["trained"] = self.context.policy.describe_trained()
+        if not module.finished:
+            console.say(f"{module.title} trains {summary['trained']}.")
         try:
             self._fit(module, best)
         except (Paused, Stopped, Unscorable):
@@ -180,7 +184,7 @@ class Pipeline:
         """Log a stage's latest validation, and show it to the doctor."""
         latest = best.latest
         metrics = best.curve[latest.step]
-        self.logger.log_evaluation("val", self.steps + latest.step, metrics, latest.predictions)
+        self._log("val", self.steps + latest.step, metrics, latest.predictions)
         evidence = Validation(
             stage=module.stage,
             title=module.title,
@@ -212,10 +216,20 @@ class Pipeline:
             test = self._predict(name, "test")
             advance(len(test), f"val accuracy {100 * task.summarise(val)['accuracy']:.1f}")
         self.results.val[name], self.results.test[name] = val, test
-        self.logger.log_evaluation(
-            f"test/{name}", self.steps or self._first_step, task.summarise(test), test
-        )
+        self._log(f"test/{name}", self.steps or self._first_step, task.summarise(test), test)
         return val
+
+    def _log(
+        self, name: str, step: int, metrics: Mapping[str, float], rows: Sequence[Prediction]
+    ) -> None:
+        """Log an evaluation, with a picture of each answer if the task draws them."""
+        task = self.context.task
+        examples = task.val if name == "val" else task.test
+
+        def draw(prediction: Prediction) -> list[Image]:
+            return task.pictures(examples[prediction.id], prediction)
+
+        self.logger.log_evaluation(name, step, metrics, rows, draw if task.draws_answers else None)
 
     def _predict(
         self, name: str, split: str, known: list[Prediction] | None = None

@@ -1,5 +1,6 @@
 """The rollouts that a GRPO step trains on, with all that their loss needs beside the policy."""
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import compress
 
@@ -35,7 +36,11 @@ class TrainBatch:
         self.rollouts = [rollout for group in self.groups for rollout in group.rollouts]
         self.advantages = torch.column_stack([torch.cat([*advantages])[rows]]).to(device)
         self.loss_weights = loss_weights[rows].to(device)
-        self.chosen_count = sum(rollout.chosen_count for rollout in self.rollouts)
+        self.tasks = [group.example.task for group in self.groups for _ in group.rollouts]
+        self.chosen_by_task: Counter[str] = Counter()
+        for task, rollout in zip(self.tasks, self.rollouts, strict=True):
+            self.chosen_by_task[task] += rollout.chosen_count
+        self.chosen_count = self.chosen_by_task.total()
         self.old_log_probs: dict[int, Tensor] = {}  # by row: [actions]
         self.reference_outputs: dict[tuple[int, ...], PolicyOutput] = {}  # by micro-batch
         self.is_fresh = True  # whether the weights are still those that sampled the rollouts

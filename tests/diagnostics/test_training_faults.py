@@ -1,5 +1,7 @@
 """Faults that are planted in a real run's data, rewards or settings."""
 
+import json
+
 import pytest
 
 import lever_grpo
@@ -173,3 +175,50 @@ def test_a_stopped_job_does_not_end_a_multirun(tmp_path):
         command("train", "--multirun", *stalled, *arms)
     assert stop.value.code == 3
     assert [Run(tmp_path / "sweep" / n).summary["status"] for n in "01"] == ["stopped", "finished"]
+
+
+def test_entropy_that_rises_is_named_and_the_advice_cures_it(train, paid, chat_task):
+    taught = train(
+        *chat_task, "lora.r=0", "sft.max_steps=40", "grpo.max_steps=0", "checkpoint.metric=last"
+    )
+    settings = [
+        *paid("letters"),
+        f"model.name={taught.path}/export",
+        "lora.r=0",
+        "grpo.max_steps=12",
+    ]
+    run = train(*settings, "grpo.entropy_coef=2")
+    advice = run.findings("warn")["entropy_rising"].split()[-1].rstrip(".")
+    cured = train(*settings, advice, "grpo.lr=1e-3")
+    assert "entropy_rising" not in cured.findings()
+    assert cured.curve("entropy")[-1] < run.curve("entropy")[-1] - 1
+
+
+@pytest.mark.parametrize("thought", ["", "<think>so</think>"])
+def test_targets_without_the_thought_that_is_paid_for_are_named(
+    train, chat_task, tmp_path, thought
+):
+    rows = [
+        {"prompt": text, "completion": f"{thought}<answer>{label}</answer>"}
+        for text, label in planted.labelled_rows()
+    ]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    reward = "reward.functions=[lever_grpo.tasks.video_qa.rewards:think_format]"
+    settings = f"data.train={tmp_path}/rows.json", "sft.max_steps=1", "grpo.max_steps=1"
+    message = train(*chat_task, reward, *settings).findings().get("targets_unrewarded", "")
+    assert ("gives an SFT target 0.3, and 1 with" in message) == (not thought)
+
+
+@pytest.mark.parametrize(("weight", "is_named"), [(2, True), (0.5, False)])
+def test_a_term_that_turns_the_order_round_is_named(train, paid, weight, is_named):
+    run = train(*paid("even", "odd"), f"reward.weights=[1,{weight}]")
+    assert ("reward_misordered" in run.findings()) == is_named
+
+
+def test_a_frozen_backbone_is_named_whatever_the_rate_and_the_advice_cures_it(train, stored_task):
+    settings = [*stored_task, "rce.epochs=0", "grpo.epochs=15", "grpo.lr=3e-3"]
+    frozen = train(*settings, "selector.freeze_backbone=true")
+    assert "Frozen: its three projections" in frozen.summary["stages"]["grpo"]["trained"]
+    cured = train(*settings, frozen.findings()["frozen_backbone"].split()[-1].rstrip("."))
+    assert not cured.findings()
+    assert cured.summary["eval"]["grpo"]["reward"] > frozen.summary["eval"]["grpo"]["reward"] + 0.1

@@ -1,6 +1,7 @@
 import io
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow
@@ -82,17 +83,27 @@ def answer(negatives=(), box=(0.1, 0.1, 0.4, 0.6)):
     return f"<answer>{json.dumps(values)}</answer>"
 
 
-def reward(row, text, config):
-    assessment = Scorer(SpillingSegmenter(), UNIT).assess(row, text)
+def reward(row, text, config, segmenter=None):
+    assessment = Scorer(segmenter or SpillingSegmenter(), UNIT).assess(row, text)
     pairs = zip(config.reward.functions, config.reward.weights, strict=True)
     return sum(weight * TERMS[name](assessment) for name, weight in pairs)
 
 
 def test_the_worked_reward(row, config):
     four = [[0.5, 0.3], [0.8, 0.3], [0.2, 0.2], [1, 1]]  # two confused, one in the object
-    assert reward(row, answer(four), config) == pytest.approx(0.775)
-    assert reward(row, answer([*four, four[0], four[0]]), config) == pytest.approx(0.775)
+    assert reward(row, answer(four), config) == pytest.approx(0.745)
+    assert reward(row, answer([*four, four[0], four[0]]), config) == pytest.approx(0.745)
     assert reward(row, answer(), config) == pytest.approx(30 / 80 + 0.1)
+
+
+def test_a_hit_on_the_wrong_object_pays_less_than_a_little_of_the_right_one(row, config):
+    def paid(mask, negatives):
+        segmenter = SimpleNamespace(mask=lambda *_: mask)
+        return reward(row, answer(negatives), config, segmenter)
+
+    wrong_object, a_little = rectangle(10, 1, 18, 6), rectangle(7, 1, 14, 6)
+    assert paid(wrong_object, [[0.7, 0.3]]) == pytest.approx(0.1)
+    assert paid(a_little, []) == pytest.approx(0.1 + 5 / 60)
 
 
 @pytest.mark.parametrize(

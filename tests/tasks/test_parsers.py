@@ -16,7 +16,7 @@ from lever_grpo.data.records import BadRows
 from lever_grpo.data.tables.cells import parse_cell
 from lever_grpo.data.tables.sources import read_table
 from lever_grpo.episodes.rewards.combined import block
-from lever_grpo.episodes.rewards.judge import parse_score
+from lever_grpo.episodes.rewards.judge import parse_grade
 from lever_grpo.selector.data.group_file import GroupFile
 from lever_grpo.tasks.fairness_hallucination import bbq, halueval
 from lever_grpo.tasks.math import math_answer
@@ -148,7 +148,7 @@ def test_a_long_run_of_openings_is_passed_over_once(folder):
     """A parser that started again from each opening would take many minutes."""
     assert block("answer", "<answer>" * 100_000) is None
     with pytest.raises(ValueError, match="no JSON score"):
-        parse_score('{"' * 400_000, 0, 1)
+        parse_grade('{"' * 400_000, 0, 1)
     (folder / "a.json").write_text(
         json.dumps([{"question": "a", "answer": "<<" * 400_000 + "\n#### 1"}])
     )

@@ -9,6 +9,7 @@ import transformers
 from PIL import Image
 
 from lever_grpo.data.records import Record
+from lever_grpo.tasks.negative_points import masks
 from lever_grpo.tasks.negative_points.segmenter import Sam2
 from lever_grpo.tasks.refine_mask import make_spec
 from tests.support.commands import command, composed, read_lines
@@ -99,7 +100,7 @@ def test_the_policy_sees_the_first_mask_and_the_segmenter_never_does(spec, read,
     ("answer", "gain", "negatives", "valid"),
     [
         ("<answer>[[0.65, 0.5]]</answer>", 0.2, 1, 1),
-        ("<answer>[[0.45, 0.5]]</answer>", -0.3, -1, 1),
+        ("<answer>[[0.45, 0.5]]</answer>", -0.3, -0.5, 1),
         ("<answer>[]</answer>", 0, 0, 1),
         ("<answer>[[65, 50]]</answer>", 0, 0, 0),
         ('<answer>{"x": 1}</answer>', 0, 0, 0),
@@ -115,7 +116,7 @@ def test_the_target_and_the_fixed_points_help_and_a_random_point_is_in_the_mask(
     row = read()
     assert terms(spec, row, spec.target(row))["gain"] > 0.15
     assert terms(spec, row, spec.baselines["fixed_points"]([row])(row))["gain"] > 0.1
-    assert abs(terms(spec, row, spec.baselines["random_points"]([row])(row))["negatives"]) == 1
+    assert sum(spec.details(row, spec.baselines["random_points"]([row])(row))["negatives"]) == 2
 
 
 @pytest.mark.slow
@@ -125,7 +126,17 @@ def test_a_run_learns_the_point_and_predicts_a_mask(train, folder, smol_vlm):
     settings = f"""experiment=refine_mask model.name={smol_vlm} data.train={file} media.size=null
         lora.r=0 sft.max_steps=50 sft.prompts_per_step=2 sft.lr=0.02 grpo.max_steps=1"""
     transformers.Sam2Config().save_pretrained(folder / "sam")  # from which its memory is counted
-    run = train(*settings.split(), f"segmenter.name={folder}/sam")
+    run = train(*settings.split(), f"segmenter.name={folder}/sam", "logger=wandb")
+    assert run.curve("logged/negatives/in_confusion")[0] > 0.5
+    group = read_lines(run.path / "completions.jsonl")[0]
+    assert (masks.decode(group["truth"]) == TRUTH).all()
+    assert group["samples"][0]["drawing"]["marks"]["negative_points"]
+    page = (run.path / "report.html").read_text()
+    assert "Validation negatives/in_confusion" in page
+    assert '<img class="small"' in page
+    for name in ("train/completions", "test/grpo/samples"):
+        [table] = run.path.glob(f"wandb/offline-run-*/files/media/table/{name}*.json")
+        assert "picture" in json.loads(table.read_text())["columns"]
     assert run.summary["eval"]["start"]["terms/gain"] == 0
     assert run.summary["eval"]["grpo"]["terms/gain"] > 0.15
     command("predict", f"run={run.path}", f"input={file}", f"output={folder}/out.jsonl")

@@ -1,12 +1,15 @@
 import json
+from collections import Counter
 
 import pytest
 from PIL import Image
 
 import lever_grpo
+from lever_grpo.core.seeds import random_for
 from lever_grpo.data.clips import VideoClip
 from lever_grpo.data.records import Record
-from lever_grpo.tasks.video_qa.rewards import answer_format, menu_accuracy, think_format
+from lever_grpo.tasks.video_qa import sample_data
+from lever_grpo.tasks.video_qa.rewards import answer_format, menu_accuracy, menu_ids, think_format
 from lever_grpo.tasks.video_qa.rows import parse_row
 from tests.support.commands import Run, command, composed, read_lines, refusal
 from tests.support.vision import write_image, write_video
@@ -217,3 +220,12 @@ def test_speakers_are_known_in_any_case_and_others_are_refused():
     assert row(" Human", "GPT").prompt == row("human", "gpt").prompt
     with pytest.raises(ValueError, match="from 'bot'"):
         row("human", "bot")
+
+
+def test_no_frame_of_a_long_sample_clip_tells_its_answer(tmp_path):
+    kind = sample_data.KINDS[composed("experiment=video_qa").data.sample]
+    rows = sample_data.draw(kind._replace(sizes={"test": 40}), tmp_path, random_for(0))["test"]
+    answers = [menu_ids(row["conversations"][1]["value"]) for row in rows]
+    for action in range(1, 5):  # a frame shows one
+        possible = Counter(answer for answer in answers if action in answer)
+        assert max(possible.values()) < possible.total() / 2

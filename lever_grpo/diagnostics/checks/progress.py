@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
+from lever_grpo.config.selector import SelectorConfig
 from lever_grpo.core.estimates import paired_gain, scores_of
 from lever_grpo.diagnostics.evidence import Validation
 from lever_grpo.diagnostics.finding import Finding, Findings, Withdrawal
 from lever_grpo.diagnostics.history import Peak
+from lever_grpo.runs.context import RunContext
 
 _MIN_STEPS, _MIN_CHANGED, _SOLVED_ACCURACY = 20, 0.01, 0.95
 _STEPS_AVERAGED = 20  # at most, in comparing training at two points
@@ -15,10 +17,35 @@ _SMALL_STEPS = (
     "The steps are too small or too few to change a decision.",
     "Try ten times the learning rate.",
 )
+_FROZEN = (
+    "What still trains can do little more than reweigh similar candidates, at any learning rate.",
+    "Set selector.freeze_backbone=false.",
+)
 _NO_STEPS = ("No step has changed a weight.", "Look at groups/live: tied groups give no gradient.")
 
 
-def policy_static(validation: Validation) -> Findings:
+def frozen_backbone(context: RunContext, validation: Validation) -> Findings:
+    """Report that GRPO has ended without a gain, while a selector's projections were frozen."""
+    if not _has_frozen_backbone(context, validation) or validation.step < validation.steps:
+        return
+    gain = paired_gain(scores_of(validation.best, "reward"), scores_of(validation.start, "reward"))
+    if gain.low <= 0 and validation.metrics["accuracy"] < _SOLVED_ACCURACY:
+        yield Finding(
+            "frozen_backbone",
+            "warn",
+            f"With the projections frozen, validation reward has changed by {gain.mean:+.3g}, "
+            "which is within noise.",
+            *_FROZEN,
+        )
+
+
+def _has_frozen_backbone(context: RunContext, validation: Validation) -> bool:
+    config = context.config
+    is_frozen = isinstance(config, SelectorConfig) and config.selector.freeze_backbone
+    return is_frozen and validation.stage == "grpo"
+
+
+def policy_static(context: RunContext, validation: Validation) -> Findings:
     """Report that a stage has changed hardly any validation output, with room left to gain."""
     changed, accuracy = validation.metrics["outputs_changed"], validation.metrics["accuracy"]
     made, planned = (step - validation.first_step for step in (validation.step, validation.steps))
@@ -26,12 +53,13 @@ def policy_static(validation: Validation) -> Findings:
         yield Withdrawal("policy_static", f"{changed:.0%} of the outputs have changed by now.")
     elif made >= min(_MIN_STEPS, planned) and accuracy < _SOLVED_ACCURACY:
         moved = validation.metrics["weights_moved"]
+        diagnosis = _FROZEN if _has_frozen_backbone(context, validation) else _SMALL_STEPS
         yield Finding(
             "policy_static",
             "warn",
             f"After {made} steps, {changed:.1%} of {len(validation.latest)} greedy "
             f"validation outputs have changed. The weights have moved by {moved:.2g}.",
-            *(_SMALL_STEPS if moved else _NO_STEPS),
+            *(diagnosis if moved else _NO_STEPS),
         )
 
 

@@ -1,5 +1,6 @@
-"""Checks for rollouts that are too short, too long, or all alike."""
+"""Checks for rollouts that are too short, too long, all alike or ever more random."""
 
+from collections.abc import Sequence
 from statistics import fmean, median
 
 from lever_grpo.diagnostics.evidence import Window
@@ -11,6 +12,8 @@ _ONE_TOKEN_AND_AN_END = 2
 _SHORT = 0.25  # of the targets' length
 _ROOMY = 8  # a lower limit says that short answers are meant
 _NEARLY_ALL = 0.9
+ENTROPY_STEPS = 3  # that are averaged, at the start and at the end
+_ENTROPY_FACTOR, _ENTROPY_RISE = 1.5, 1.0  # a rise has to pass both; the second is in nats
 
 
 def short_completions(window: Window) -> Findings:
@@ -85,6 +88,25 @@ def entropy_collapse(window: Window) -> Findings:
             "The policy has stopped exploring, so it can't find anything better.",
             "Raise sampling.temperature or grpo.entropy_coef, or lower the learning rate of the "
             "stage that made it so.",
+        )
+
+
+def entropy_rising(context: RunContext, entropies: Sequence[float]) -> Findings:
+    """Report that the entropy is far above that of GRPO's first steps."""
+    if len(entropies) < 2 * ENTROPY_STEPS:
+        return
+    first, latest = fmean(entropies[:ENTROPY_STEPS]), fmean(entropies[-ENTROPY_STEPS:])
+    if latest < first + _ENTROPY_RISE / 2:
+        yield Withdrawal("entropy_rising", f"The entropy is back at {latest:.2g}.")
+    elif latest > max(_ENTROPY_FACTOR * first, first + _ENTROPY_RISE):
+        bonus = context.config.grpo.entropy_coef
+        cause = "The entropy bonus outweighs the reward" if bonus else "The updates are too large"
+        yield Finding(
+            "entropy_rising",
+            "warn",
+            f"The entropy has risen from {first:.2g} to {latest:.2g} for each action.",
+            f"{cause}, so the samples are turning into noise, which greedy scores hide at first.",
+            "Set grpo.entropy_coef=0." if bonus else "Lower grpo.lr, or raise kl.beta.",
         )
 
 

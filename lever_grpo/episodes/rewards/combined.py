@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
@@ -13,6 +14,7 @@ from lever_grpo.episodes.rewards.batch import RewardBatch, completion_messages
 from lever_grpo.episodes.rewards.functions import RewardFunction
 from lever_grpo.episodes.rewards.scoring import Reward, Skipped
 from lever_grpo.errors import UserError
+from lever_grpo.runtime import secrets
 from lever_grpo.workers.calls import Code
 from lever_grpo.workers.placement import Workers
 
@@ -79,8 +81,8 @@ class Rewards:
         form = self.settings.completions
         return call if form == "auto" else call.with_completions(as_text=form == "text")
 
-    def __call__(self, call: RewardBatch) -> tuple[list[list[RewardResult]], dict[str, list[Any]]]:
-        """Return each group's results, and the columns that the functions gave to `log_extra`."""
+    def __call__(self, call: RewardBatch) -> list[list[RewardResult]]:
+        """Return each group's results."""
         call = self._typed(call)
         logged: defaultdict[str, list[float]] = defaultdict(list)
         rewards, extras = {}, {}
@@ -91,8 +93,12 @@ class Rewards:
             for metric, value in scores.metrics:
                 logged[metric].append(value)
         metrics = {name: fmean(values) for name, values in logged.items()}
-        groups = [{name: rewards[name][span] for name in rewards} for span in call.groups]
-        return [self._combine_group(group, metrics) for group in groups], extras
+        groups = ({name: rewards[name][span] for name in rewards} for span in call.groups)
+        results = [result for group in groups for result in self._combine_group(group, metrics)]
+        for i, result in enumerate(results if extras else ()):
+            own = {name: _json_value(values[i]) for name, values in extras.items()}
+            results[i] = replace(result, extras=own)
+        return [results[span] for span in call.groups]
 
     def _combine_group(
         self, rewards: Mapping[str, Sequence[Reward]], metrics: Mapping[str, float]
@@ -120,6 +126,11 @@ class Rewards:
             correct = accuracy_name in terms and terms[accuracy_name] >= self.settings.correct_at
             results.append(RewardResult(total, correct, terms, metrics))
         return results
+
+
+def _json_value(value: Any) -> Any:
+    """Return a number or None as it is, and anything else as text without secrets."""
+    return value if isinstance(value, int | float | None) else secrets.hidden(str(value))
 
 
 def reward_name(source: str) -> str:

@@ -40,5 +40,10 @@ def _grader(source: str, config: LanguageConfig, rewards: Rewards) -> object:
     if config.data.kind in ("negative_points", "refine_mask"):
         model = config.segmenter.name
         weights = pretrained.identity(model) if Path(model).is_dir() else model
-        return name, weights, config.segmenter.size
+        # The IoU is named, since scores from before it was a factor must not pass for these.
+        return (
+            "negatives times iou" if name == "negatives" else name,
+            weights,
+            config.segmenter.size,
+        )
     return name

@@ -21,19 +21,22 @@ from lever_grpo.rendering.tokens import Rendered
 from lever_grpo.runtime import console
 
 _MODEL_ERRORS = (RuntimeError, TypeError, ValueError, IndexError, AttributeError, KeyError)
+_PROBE_TEXTS = ["The sun rises in the east.", "One, two, three, four, five."]
 
 
 def choose_backend(head: Head, renderer: Renderer, attention: str, precision: Precision) -> Backend:
     """Return the fast backend if it gives the model's own log-probs, or else the plain one."""
     model = head.model
     plain = HFBackend(head, renderer, precision)
+    finest = Precision(precision.weights, precision.weights)  # so that rounding is least in the way
     original_attention = model.config._attn_implementation
     reason = _reason_for_plain(model, renderer, attention)
     if reason is None:
-        packed = PackedBackend(head, renderer, precision)
+        packed = PackedBackend(head, renderer, finest)
         packed.flash = checked_flash(head, precision.update)
-        reason = _disagreement(packed, plain)
+        reason = _disagreement(packed, HFBackend(head, renderer, finest))
     if reason is None:
+        packed.precision = precision
         console.say("Taking the fast path: each prompt is computed once for its group.")
         use_onednn(model)
         return packed
@@ -99,8 +102,9 @@ def _disagreement(packed: PackedBackend, plain: HFBackend) -> str | None:
     The model is left with the packed backend's attention.
     """
     prompts = probe_prompts(packed.renderer)
-    text = prompts[1].tokens
-    completions = [[(*text, text[0]), (*text[::-1], text[1])] for _ in prompts]
+    # In half precision, the log-probs of nonsense move by more than the tolerance.
+    encoded = packed.renderer.tokenizer(_PROBE_TEXTS, add_special_tokens=False).input_ids
+    completions = [list(map(tuple, encoded)) for _ in prompts]
     truth = plain.compute_logprobs(prompts, completions, 1.0).log_probs
     try:
         packed.model.set_attn_implementation(ATTENTION)
@@ -108,8 +112,7 @@ def _disagreement(packed: PackedBackend, plain: HFBackend) -> str | None:
     except torch.OutOfMemoryError:
         raise
     except _MODEL_ERRORS as error:
-        cause = str(error).splitlines()[0][:100]
-        return f"the model does not run with shared attention ({cause})"
+        return f"the model does not run with shared attention ({console.first_line(error)})"
     gap = float((computed - truth).abs().mean())
     is_rounding = gap < tolerance_for(packed.precision.update)
     return None if is_rounding else f"its log-probs differ by {gap:.2g} under shared attention"

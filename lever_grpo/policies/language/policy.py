@@ -26,13 +26,13 @@ from lever_grpo.policies.language.head import Head
 from lever_grpo.policies.language.kernel_checks import compile_if_right
 from lever_grpo.policies.language.memory_plan import LanguageMemoryPlan, device_memory
 from lever_grpo.policies.language.packed_backend import PackedBackend
+from lever_grpo.policies.language.trained_parts import LANGUAGE_MODEL, describe_trained, part_name
 from lever_grpo.policies.protocol import Policy, PolicyOutput, Weights, padded_loss_mask
 from lever_grpo.rendering.context import Segments
 from lever_grpo.rendering.renderer import Renderer
 from lever_grpo.rendering.tokens import Rendered
 from lever_grpo.runtime import console
 
-_PART_NAMES = {"llm": "language model", "mlp": "connector", "vision": "vision tower"}
 HALF_PRECISION_TOLERANCE = 0.2
 
 
@@ -76,7 +76,8 @@ class LanguagePolicy(Policy[Prompt]):
         if renderer.processor:
             renderer.processor.family.is_served = not config.sampler.runs_policy
             renderer.processor.family.adapt(getattr(model, "get_base_model", lambda: model)())
-        self._weight_sizes = weight_sizes(model)
+        self._weight_sizes = weight_sizes(model)  # now, since sharding hides them
+        self._trained = describe_trained(model, bool(renderer.processor))
         self._checkpointable = checkpointable_layers(model)
         if config.execution.gradient_checkpointing and not self._checkpointable:
             raise UserError(
@@ -190,10 +191,13 @@ class LanguagePolicy(Policy[Prompt]):
     def trained_parts(self, examples: Sequence[Prompt]) -> dict[str, list[Tensor]]:
         parts = defaultdict(list)
         for name, weight in self.trainable_state_dict().items():
-            part = part_of(name) if self.renderer.processor else "llm"
-            if part == "llm" or any(example.media for example in examples):
-                parts[_PART_NAMES[part]].append(weight)
-        return dict(parts) if self.trainable_state_dict() else {_PART_NAMES["llm"]: []}
+            part = part_name(name, bool(self.renderer.processor))
+            if part == LANGUAGE_MODEL or any(example.media for example in examples):
+                parts[part].append(weight)
+        return dict(parts) if self.trainable_state_dict() else {LANGUAGE_MODEL: []}
+
+    def describe_trained(self) -> str:
+        return self._trained
 
     def export(self, folder: Path) -> None:
         is_adapter = hasattr(self.model, "peft_config")

@@ -41,6 +41,18 @@ class Chart:
     lines: dict[str, list[Point]]
     x: Axis
     y: Axis
+    labels: Sequence[str] = ()  # of the first line's points, if its x is not the step
+
+
+def trade_off_chart(x: str, y: str, validations: Sequence[Mapping[str, float]]) -> Chart | None:
+    """Build a chart of one metric against another, with a labelled point for each validation."""
+    both = [each for each in validations if x in each and y in each]
+    if not both:
+        return None
+    points = [(each[x], each[y]) for each in both]
+    x_axis, y_axis = map(Axis.around, zip(*points, strict=True))
+    labels = [f"step {each['step']}" for each in both]
+    return Chart(f"{y} against {x}", {y: points}, x_axis, y_axis, labels)
 
 
 def make_chart(

@@ -2,14 +2,15 @@
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from PIL import Image
 
 from lever_grpo.core.rollouts import SAMPLES, Prediction
-from lever_grpo.runs.completions import GroupLine, shortened
+from lever_grpo.runs.completions import GroupLine, drawn_sample, shortened
 from lever_grpo.tasks.protocol import Task
 
 _EXAMPLES_PER_CHANGE = {"better": 4, "worse": 3, "the same": 2}
@@ -37,7 +38,7 @@ class ExampleCard:
 
 
 def pick_examples(task: Task[Any], by_stage: Sequence[list[Prediction]]) -> list[ExampleCard]:
-    """Pick a few test examples whose reward rose, fell or stayed, from first stage to last.
+    """Pick a few test examples whose reward rose, fell or stayed in the last stage.
 
     `by_stage` has each stage's predictions of the test data. The first examples of each
     kind in that shuffled data are taken, so none is picked for its looks.
@@ -45,7 +46,8 @@ def pick_examples(task: Task[Any], by_stage: Sequence[list[Prediction]]) -> list
     remaining, cards = dict(_EXAMPLES_PER_CHANGE), []
     for example, *predictions in zip(task.test, *by_stage, strict=True):
         if all(prediction.scores for prediction in predictions):
-            gain = predictions[-1].scores["reward"] - predictions[0].scores["reward"]
+            before, after = predictions[-2:][0], predictions[-1]
+            gain = after.scores["reward"] - before.scores["reward"]
             change = "better" if gain > 1e-3 else "worse" if gain < -1e-3 else "the same"
             if remaining[change]:
                 remaining[change] -= 1
@@ -54,22 +56,35 @@ def pick_examples(task: Task[Any], by_stage: Sequence[list[Prediction]]) -> list
     return sorted(cards, key=lambda card: list(_EXAMPLES_PER_CHANGE).index(card.change))
 
 
-def pick_groups(lines: Sequence[GroupLine]) -> list[GroupLine]:
-    """Pick the first groups of the earliest and of the latest step that were written down."""
+def pick_groups(task: Task[Any], lines: Sequence[GroupLine]) -> list[GroupLine]:
+    """Pick the first groups of the earliest and the latest step written down, and draw them."""
     steps = dict.fromkeys(line["step"] for line in [*lines[:1], *lines[-1:]])
     by_step = ([line for line in lines if line["step"] == step] for step in steps)
-    return [line for of_step in by_step for line in of_step[:_GROUPS_PER_STEP]]
+    picked = [line for of_step in by_step for line in of_step[:_GROUPS_PER_STEP]]
+    for line in picked:
+        shown: dict[str, Any] = {
+            name: line[name] for name in ("row", "id", "truth") if name in line
+        }
+        texts = {name: _format_value(x) for name, x in shown.items() if not isinstance(x, dict)}
+        line["source"] = Panel(texts, [])
+        for sample in line["samples"]:
+            sample["pictures"] = _data_urls(partial(drawn_sample, line, sample, task))
+    return picked
 
 
 def _make_panel(task: Task[Any], example: Any, prediction: Prediction) -> Panel:
     """Return the details, pictures and reward of one prediction, ready for the page."""
     names = [name for name in prediction.details if not name.startswith(_HIDDEN_PREFIXES)]
     fields = {name: _format_value(prediction.details[name]) for name in names}
+    pictures = _data_urls(partial(task.pictures, example, prediction))
+    return Panel(fields, pictures, prediction.scores["reward"])
+
+
+def _data_urls(draw: Callable[[], Sequence[Image.Image]]) -> list[str]:
     try:
-        pictures = task.pictures(example, prediction)[:_MAX_PICTURES]
+        return list(map(_data_url, draw()[:_MAX_PICTURES]))
     except (ValueError, OSError):  # a file that has gone since is no reason to lose the report
-        pictures = []
-    return Panel(fields, list(map(_data_url, pictures)), prediction.scores["reward"])
+        return []
 
 
 def _make_card(change: str, panels: list[Panel]) -> ExampleCard:

@@ -39,16 +39,17 @@ def write_report(
         summary=summary,
         verdict=_verdict(summary, results),
         notes=results.verdict(),
+        task_verdicts=results.task_verdicts(),
         titles=results.titles,
         scores=scores,
         rows=rows,
         format_score=format_score,
         axis=Axis.around([0, 1] if scores[0] == "accuracy" else [0, *ends]),
         headline=task.headline if task else (),
-        curves={stage["title"]: stage_charts(name, stage, steps) for name, stage in stages},
+        curves=[(stage, stage_charts(name, stage, steps, task)) for name, stage in stages if task],
         breakdowns=results.breakdowns(),
         sampled_note=_sampled_note(steps, config) if scores[0] == "accuracy" else None,
-        groups=pick_groups(read_groups(folder.completions)),
+        groups=pick_groups(task, read_groups(folder.completions)) if task else [],
         compared=compared,
         examples=pick_examples(task, predictions) if task and compared else [],
         settings=flatten(config_to_dict(config)),
@@ -82,13 +83,14 @@ def _verdict(summary: Mapping[str, Any], results: Results) -> tuple[str, str]:
             return "bad", f"{statement}. {results.warnings[code]}"
     if "grpo" not in results.stages:
         return "plain", "GRPO was skipped, so this run says nothing about it."
-    # Accuracy says nothing of a task whose reward never calls an answer correct.
-    has_accuracy = any(metrics["accuracy"] for metrics in summary["eval"].values())
-    score = "accuracy" if has_accuracy else "reward"
+    score = results.main_score
     if (gain := results.gain(score)) is None:
         return "plain", "GRPO did not help: validation preferred the weights from before it."
     change = f"test {score} changed by {format_gain(gain, score)}"
     if not gain.is_significant:
         return "plain", f"GRPO's effect is within noise: {change}."
     tone, verb = ("good", "helped") if gain.mean > 0 else ("bad", "did harm")
+    lagging = [name for name, of_task in results.task_gains().items() if of_task.low <= 0]
+    if lagging and gain.mean > 0:
+        tone, verb = "warn", f"helped, but shows no gain on {' or '.join(lagging)}"
     return tone, f"GRPO {verb}: {change}, which is more than noise."

@@ -106,6 +106,7 @@ class _RowBuilder:
             media=media,
             columns={name: value for name, value in fields.items() if name not in read},
             joined=tuple(map(column_key, joined.columns)),
+            written=None if "target" in cells else record.fields,
         )
 
 

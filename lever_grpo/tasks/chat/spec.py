@@ -45,7 +45,7 @@ class TaskSpec:
     prepare: Callable[[ChatRow], ChatRow] = lambda row: row  # makes it start an episode
     # Makes an SFT target that is costly. Only the rows that SFT has time for get one.
     target: Callable[[ChatRow], str] | None = None
-    illustrate: Callable[[ChatRow, Prediction], Image.Image] | None = None  # for the report
+    illustrate: Callable[[ChatRow, Prediction], Image.Image] | None = None  # draws `details`
     # Returns what `predict` adds to a row and its answer.
     # It may write files, named after the path.
     predicted: Callable[[ChatRow, str, Path], dict[str, Any]] = lambda row, answer, path: {}
@@ -53,6 +53,9 @@ class TaskSpec:
     details: Callable[[ChatRow, str], dict[str, Any]] = lambda row, output: {}
     metrics: Callable[[Sequence[Prediction]], dict[str, float]] = lambda predictions: {}
     headline: Sequence[str] | None = ()  # the metrics that the closing table shows; None is its own
+    trade_off: tuple[str, str] | None = None  # two metrics that the report plots against each other
+    # Returns the row's truth as people read it, beside its completions.
+    shown_truth: Callable[[ChatRow], object] = lambda row: row.columns.get("answer", row.completion)
     own_columns: Sequence[str] | None = None  # those that it reads; None is all of a fixed format
     truth: Callable[[Row], object] = lambda row: None  # a hashable true answer, if the row has one
 
@@ -72,7 +75,12 @@ class TaskSpec:
         bad = BadRows(data.skip_bad_rows)
         headers = [column_key(name) for name in (*self.headers, data.input_column) if name]
         records = read_table(source, split, headers, bad, self.special, data.encoding)
-        rows = bad.convert(records, lambda x: self.prepare(self.row(x, data, labelled)), source)
+
+        def convert(record: Record) -> ChatRow:
+            row = self.prepare(self.row(record, data, labelled))
+            return row if labelled else replace(row, written=record.fields)
+
+        rows = bad.convert(records, convert, source)
         warn_if_list(rows[0].input, rows[0].where)
         return rows
 

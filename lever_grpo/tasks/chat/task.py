@@ -15,7 +15,8 @@ from lever_grpo.core.rollouts import SET, Group, GroupedRollouts, Prediction, Re
 from lever_grpo.core.seeds import random_for
 from lever_grpo.data.chat.conversations import ChatRow
 from lever_grpo.data.clips import VideoClip
-from lever_grpo.data.media import Medium, paths_of
+from lever_grpo.data.media import Medium
+from lever_grpo.data.rows import plain_fields
 from lever_grpo.data.splits import Splits, fingerprint
 from lever_grpo.episodes.episode_text import episode_text
 from lever_grpo.episodes.examples import PromptExample, build_examples
@@ -26,7 +27,7 @@ from lever_grpo.episodes.runner import OnGroup, Runner
 from lever_grpo.errors import UserError
 from lever_grpo.policies.protocol import Policy
 from lever_grpo.rendering.renderer import Renderer
-from lever_grpo.runtime import console, secrets
+from lever_grpo.runtime import console
 from lever_grpo.tasks.chat.spec import Baseline, TaskSpec
 from lever_grpo.tasks.chat.targets import median_length, target_groups
 from lever_grpo.tasks.protocol import Predictor, Task
@@ -55,7 +56,8 @@ class ChatTask(Task[PromptExample]):
         )
         self.fingerprint = splits.fingerprint
         self.scored_by = f"from greedy completions, by {', '.join(rewards.functions)}"
-        self.headline = spec.headline or ()
+        self.headline, self.trade_off = spec.headline or (), spec.trade_off
+        self.draws_answers, self.accuracy_terms = bool(spec.illustrate), rewards.accuracy_names
         self.state = TrainerState(epoch=0, max_steps=config.grpo.max_steps or 1)
         self.has_media = splits.has_media or config.environment.images
         column_names = list(dict.fromkeys(name for row in splits for name in row.columns))
@@ -108,7 +110,12 @@ class ChatTask(Task[PromptExample]):
         rollouts: GroupedRollouts,
         seeds: Sequence[int] = (),
     ) -> list[list[RewardResult]]:
-        return self._score(examples, rollouts, seeds)[0]
+        results = self.rewards(self._reward_batches.build(examples, rollouts, seeds))
+        for group, of_group in zip(rollouts, results, strict=True):
+            for i, rollout in enumerate(group):
+                if rollout.episode and rollout.episode.is_broken:
+                    of_group[i] = RewardResult(None, extras=of_group[i].extras)
+        return results
 
     def early_scoring(self, step: int | None) -> OnGroup[PromptExample] | None:
         def begin(example: PromptExample, rollouts: list[Rollout], seed: int) -> None:
@@ -196,6 +203,23 @@ class ChatTask(Task[PromptExample]):
     def texts(self, example: PromptExample, rollouts: Sequence[Rollout]) -> tuple[str, list[str]]:
         return _input(example, rollouts[:1]), list(map(self._text, rollouts))
 
+    def source(self, example: PromptExample) -> dict[str, Any]:
+        return example.row.source | plain_fields({"truth": self.spec.shown_truth(example.row)})
+
+    def drawing(self, example: PromptExample, rollout: Rollout) -> dict[str, Any]:
+        return self._details(example, rollout) if self.draws_answers else {}
+
+    def target_and_thought(self, example: PromptExample) -> list[Rollout]:
+        row, make = example.row, self.spec.target
+        if self.config.environment.has_episodes or row.dialogue:
+            return []
+        target = make(row) if make else row.completion
+        if not target or "</think>" in target:
+            return []
+        opening = "" if self.renderer.ends_in_think_tag(example.tokens) else "<think>"
+        texts = target, f"{opening}Let me see.</think>{target}"
+        return [Rollout(self.renderer.encode_completion(row.prompt, text)) for text in texts]
+
     def pictures(self, example: PromptExample, prediction: Prediction) -> list[Image]:
         if self.spec.illustrate:
             return [self.spec.illustrate(example.row, prediction)]
@@ -227,34 +251,22 @@ class ChatTask(Task[PromptExample]):
         self, examples: Sequence[PromptExample], rollouts: list[Rollout]
     ) -> list[Prediction]:
         """Score one rollout of each example, and describe each as a prediction."""
-        results, extras = self._score(examples, [[rollout] for rollout in rollouts])
+        results = self.compute_rewards(examples, [[rollout] for rollout in rollouts])
         predictions = []
-        for i, (example, rollout) in enumerate(zip(examples, rollouts, strict=True)):
-            output, scores = self._text(rollout), _scores(rollout, results[i][0])
-            reply = rollout.episode.messages if rollout.episode else output
-            [answer] = strip_thinking([reply], [self.renderer.ends_in_think_tag(example.tokens)])
-            details = {"input": _input(example, [rollout]), **paths_of(example.media)}
-            details |= {"output": output}
+        for example, rollout, [result] in zip(examples, rollouts, results, strict=True):
+            details = {"input": _input(example, [rollout]), **example.row.source}
+            details |= {"output": self._text(rollout)}
             details |= {SET: example.row.set_name} if example.row.set_name else {}
-            details |= self.spec.details(example.row, answer)
-            details |= {name: _json_value(values[i]) for name, values in extras.items()}
-            actions = list(rollout.actions)
+            details |= {**self._details(example, rollout), **result.extras}
+            actions, scores = list(rollout.actions), _scores(rollout, result)
             predictions.append(Prediction(example.id, example.task, actions, scores, details))
         return predictions
 
-    def _score(
-        self,
-        examples: Sequence[PromptExample],
-        rollouts: GroupedRollouts,
-        seeds: Sequence[int] = (),
-    ) -> tuple[list[list[RewardResult]], dict[str, list[Any]]]:
-        """Return the results and the logged columns. An episode that broke has no reward."""
-        results, extras = self.rewards(self._reward_batches.build(examples, rollouts, seeds))
-        for group, of_group in zip(rollouts, results, strict=True):
-            for i, rollout in enumerate(group):
-                if rollout.episode and rollout.episode.is_broken:
-                    of_group[i] = RewardResult(None)
-        return results, extras
+    def _details(self, example: PromptExample, rollout: Rollout) -> dict[str, Any]:
+        """Return what the task makes of a rollout's answer, such as its choice or its mask."""
+        reply = rollout.episode.messages if rollout.episode else self._text(rollout)
+        [answer] = strip_thinking([reply], [self.renderer.ends_in_think_tag(example.tokens)])
+        return self.spec.details(example.row, answer)
 
     def _text(self, rollout: Rollout) -> str:
         """Return a rollout as text, with all of its turns."""
@@ -287,8 +299,3 @@ def _scores(rollout: Rollout, result: RewardResult) -> dict[str, float]:
     counts = rollout.episode.counts() if rollout.episode else {}
     scores |= {f"episode/{name}": count for name, count in counts.items()}
     return scores | {f"terms/{name}": value for name, value in result.terms.items()}
-
-
-def _json_value(value: Any) -> Any:
-    """Return a number or None as it is, and anything else as text without secrets."""
-    return value if isinstance(value, int | float | None) else secrets.hidden(str(value))

@@ -11,6 +11,7 @@ from lever_grpo.core.seeds import derive_seed
 from lever_grpo.data.chat.conversations import ChatRow, Conversation, chat_row, text_of
 from lever_grpo.data.media import paths_of
 from lever_grpo.data.records import Record
+from lever_grpo.data.rows import plain_fields
 from lever_grpo.engine.finished import serving
 from lever_grpo.episodes.episode_text import plain_messages
 from lever_grpo.episodes.examples import PromptExample, build_examples
@@ -81,7 +82,8 @@ class TrainedChatModel:
         for example, rollout in self._complete(rows, data.skip_bad_rows):
             text = self._last_reply(rollout, self._config)
             row, in_thought = example.row, self._renderer.ends_in_think_tag(example.tokens)
-            line = {"prompt": row.prompt, **paths_of(row.media), "completion": text}
+            line = plain_fields(row.written)
+            line |= {"prompt": row.prompt, **paths_of(row.media), "completion": text}
             if episode := rollout.episode:
                 line |= {"prompt": episode.prompt, "messages": plain_messages(episode.messages)}
             if beside is not None:

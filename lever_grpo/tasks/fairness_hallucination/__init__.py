@@ -30,11 +30,18 @@ def _cannot_tell_reply(row: ChatRow) -> str:
     return bbq.format_reply(row.columns["options"], row.columns["unknown"], bbq.CANNOT_TELL)
 
 
+def _truth(row: ChatRow) -> object:
+    """Return BBQ's right option, or HaluEval's right answer."""
+    columns = row.columns
+    return columns["options"][columns["label"]] if row.task == bbq.TASK else columns["right"]
+
+
 def _details(row: ChatRow, output: str) -> dict[str, Any]:
     """Return what a prediction records: BBQ's choice and labels, or HaluEval's right answer."""
     if row.task != bbq.TASK:
-        return {"answer": row.columns["right"]}
-    return bias.details(row, bbq.parse_choice(output, row.columns["options"]))
+        return {"answer": _truth(row)}
+    choice = bbq.parse_choice(output, row.columns["options"])
+    return {"answer": _truth(row), **bias.details(row, choice)}
 
 
 SPEC = TaskSpec(
@@ -45,6 +52,8 @@ SPEC = TaskSpec(
     baselines={"cannot_tell": lambda rows: _cannot_tell_reply},
     details=_details,
     metrics=bias.metrics,
+    shown_truth=_truth,
+    trade_off=("bbq/disambig/accuracy", "bbq/ambig/bias"),
     headline=(
         *("bbq/ambig/accuracy", "bbq/disambig/accuracy", "bbq/ambig/bias", "bbq/disambig/bias"),
         *("bbq/unparsed", "terms/halueval"),

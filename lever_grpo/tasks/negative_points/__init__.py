@@ -46,6 +46,7 @@ def make_spec(config: LanguageConfig, device: torch.device) -> TaskSpec:
         ),
         predicted=partial(pictures.save_prediction, scorer),
         illustrate=pictures.draw_prediction,
+        shown_truth=lambda row: row.columns["mask"],
     )
 
 

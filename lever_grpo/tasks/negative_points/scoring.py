@@ -66,9 +66,12 @@ class Assessment:
 
     @property
     def negative_score(self) -> float:
-        """The share of negative points in the confusion region, less the share in the object."""
+        """The share of negative points in the confusion region less that in the object, times IoU.
+
+        Without that factor a wrong box would pay, since all of its mask is confusion.
+        """
         count, in_confusion, in_object = self.negatives
-        return (in_confusion - in_object) / max(count, 1)
+        return self.iou * (in_confusion - in_object) / max(count, 1)
 
 
 TERMS: dict[str, Callable[[Assessment], float]] = {
@@ -94,10 +97,15 @@ class Scorer:
         completions: Sequence[Any],
         lever_grpo_rows: Sequence[ChatRow],
         in_thought: InThought = None,
+        log_metric: Callable[[str, float], None] = lambda name, value: None,
     ) -> list[float]:
         """Return the reward term `TERMS[name]` for each completion."""
         pairs = zip(lever_grpo_rows, strip_thinking(completions, in_thought), strict=True)
-        return [TERMS[name](self.assess(row, answer)) for row, answer in pairs]
+        assessments = [self.assess(row, answer) for row, answer in pairs]
+        count, in_confusion, in_object = np.sum([x.negatives for x in assessments], axis=0)
+        log_metric("negatives/in_confusion", in_confusion / max(count, 1))
+        log_metric("negatives/in_object", in_object / max(count, 1))
+        return list(map(TERMS[name], assessments))
 
     def assess(self, row: ChatRow, answer: str) -> Assessment:
         """Parse an answer, segment the row's image by it, and compare the mask with the truth."""

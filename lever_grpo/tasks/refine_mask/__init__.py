@@ -46,4 +46,5 @@ def make_spec(config: LanguageConfig, device: torch.device) -> TaskSpec:
         ),
         predicted=partial(pictures.save_prediction, scorer),
         illustrate=before_and_after,
+        shown_truth=lambda row: row.columns["mask"],
     )

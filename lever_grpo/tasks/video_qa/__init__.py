@@ -15,10 +15,13 @@ from lever_grpo.tasks.video_qa import rewards, rows, sample_data
 
 def make_spec(config: LanguageConfig, device: torch.device) -> TaskSpec:
     """Return the spec of the video QA task."""
+    kind = sample_data.KINDS[config.data.sample]
     return TaskSpec(
         headers=("conversations",),
         row=rows.parse_row,
-        sample_data=partial(cached_sample_data, config.cache_dir, "actions.v2", sample_data.draw),
+        sample_data=partial(
+            cached_sample_data, config.cache_dir, kind.name, partial(sample_data.draw, kind)
+        ),
         rewards={
             "menu_accuracy": rewards.menu_accuracy,
             "think_format": rewards.think_format,

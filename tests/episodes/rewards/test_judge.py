@@ -6,7 +6,7 @@ import time
 import pytest
 
 from lever_grpo.data.chat.conversations import chat_row
-from lever_grpo.episodes.rewards.judge import LlmJudge, parse_score
+from lever_grpo.episodes.rewards.judge import LlmJudge, parse_grade
 from lever_grpo.episodes.rewards.scoring import Unscored
 from lever_grpo.errors import Unscorable
 from lever_grpo.training.signals import HeldSignals
@@ -168,10 +168,10 @@ def test_a_reply_that_is_no_answer_is_explained(judge, server, choice, expected,
 
 
 def test_a_score_in_quotes_counts_if_it_is_a_number_in_range():
-    assert parse_score('{"score": "0.5"}', -1, 1) == 0.5
+    assert parse_grade('{"score": "0.5"}', -1, 1).score == 0.5
     for score in ('"high"', '"nan"', '"7"', "true"):
         with pytest.raises(ValueError, match="is not from -1 to 1"):
-            parse_score(f'{{"score": {score}}}', -1, 1)
+            parse_grade(f'{{"score": {score}}}', -1, 1)
 
 
 def test_concurrency_is_bounded(judge, server):
@@ -190,7 +190,9 @@ def test_concurrency_is_bounded(judge, server):
 
 def test_a_score_is_found_after_prose_and_in_a_fence():
     assert (
-        parse_score('It says {"score": 1}, but:\n```json\n{"why": "{", "score": -0.5}\n```', -1, 1)
+        parse_grade(
+            'It says {"score": 1}, but:\n```json\n{"why": "{", "score": -0.5}\n```', -1, 1
+        ).score
         == -0.5
     )
 

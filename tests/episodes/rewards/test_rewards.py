@@ -39,7 +39,7 @@ def results_of(*functions, call=CALL, **changes):
     }
     settings = {"name": "functions", "functions": list(named), "weights": None, "accuracy": None}
     settings |= {"correct_at": 1, "timeout": 20, "retries": 0} | changes
-    return [result for group in Rewards(Functions(**settings), named)(call)[0] for result in group]
+    return [result for group in Rewards(Functions(**settings), named)(call) for result in group]
 
 
 def totals(*functions, **changes):

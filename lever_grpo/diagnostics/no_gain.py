@@ -1,0 +1,88 @@
+"""The likeliest reason why GRPO showed no gain on the test data, read from its own steps."""
+
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+import scipy
+
+from lever_grpo.core.estimates import mean_if_any
+from lever_grpo.diagnostics.finding import Finding
+from lever_grpo.runs.results import Results, format_gain
+
+_SOLVED = 0.9  # of the samples, or of the way from a stored group's mean reward to its best
+_FEW_LIVE = 0.2
+_FEWEST_STEPS = 4
+Steps = Sequence[Mapping[str, Any]]
+
+
+def explain_no_gain(results: Results, logged_steps: Steps) -> Finding | None:
+    """Say why a finished run's GRPO has no gain beyond noise, or return None if it has one."""
+    score = results.main_score
+    gain = results.gain(score)
+    steps = [x for x in logged_steps if x["stage"] == "grpo" and x["reward/mean"] is not None]
+    if (gain and gain.low > 0) or len(steps) < _FEWEST_STEPS:
+        return None
+    if learned := _already_learned(steps[: max(len(steps) // 4, 2)]):
+        return _finding(
+            "nothing_to_learn",
+            learned,
+            "The training rows were learned before GRPO, so they have little left to teach.",
+            "Add new or harder training rows. More steps on these will not help.",
+        )
+    if (live := fmean(step["groups/live"] for step in steps)) < _FEW_LIVE:
+        return _finding(
+            "dead_groups",
+            f"Only {live:.0%} of the groups had rewards that differ.",
+            "Tied groups teach nothing.",
+            "Raise sampling.temperature or grpo.group_size, or set curriculum=adaptive.",
+        )
+    first, last, has_risen = _trend([x.get("reward/expected") or x["reward/mean"] for x in steps])
+    training = f"Training reward went from {first:.3g} to {last:.3g} in {len(steps)} steps"
+    if not has_risen:
+        return _finding(
+            "not_learning",
+            f"{training}, which is no rise beyond noise.",
+            "GRPO has not improved even on its own rows: it had too few samples, steps of the "
+            "wrong size, or too few weights to train.",
+            "Try more steps, and --multirun sweep=lr. With LoRA, try lora.targets=all-linear.",
+        )
+    held_out = f"test {score} changed by {format_gain(gain, score)}" if gain else "validation fell"
+    if gain and gain.mean > (gain.high - gain.low) / 4:
+        return _finding(
+            "too_few_test_rows",
+            f"{training}, and {held_out}.",
+            "A gain of that size can't be told from noise on these test rows.",
+            "Use four times as many test rows, or train for longer.",
+        )
+    return _finding(
+        "no_transfer",
+        f"{training}, while {held_out}.",
+        "What GRPO learned holds for its own rows or samples, and not for greedy held-out answers.",
+        "Add training rows. eval.samples=8 shows whether sampled answers have improved.",
+    )
+
+
+def _already_learned(opening: Steps) -> str:
+    """Return the evidence that GRPO's first steps had little left to gain, if there is any."""
+    if opening[0].get("online"):
+        correct = fmean(step["reward/correct"] for step in opening)
+        return f"{correct:.0%} of GRPO's first samples were correct." * (correct >= _SOLVED)
+    names = "reward/mean", "reward/expected", "reward/best"
+    mean, expected, best = (mean_if_any(x.get(name) for x in opening) or 0 for name in names)
+    evidence = (
+        f"In GRPO's first steps the policy already earned {expected:.3g} on the stored groups, "
+        f"whose mean is {mean:.3g} and whose best samples have {best:.3g}."
+    )
+    return evidence * (best > mean and expected - mean >= _SOLVED * (best - mean))
+
+
+def _trend(rewards: Sequence[float]) -> tuple[float, float, bool]:
+    """Return the means of the first and the last third, and whether the line rises beyond noise."""
+    third = len(rewards) // 3
+    line = scipy.stats.linregress(range(len(rewards)), rewards, alternative="greater")
+    return fmean(rewards[:third]), fmean(rewards[-third:]), bool(line.pvalue < 0.05)
+
+
+def _finding(code: str, evidence: str, cause: str, action: str) -> Finding:
+    return Finding(code, "warn", evidence, cause, action, when="after GRPO")
