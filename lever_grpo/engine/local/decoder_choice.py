@@ -17,9 +17,9 @@ from lever_grpo.engine.protocol import Request
 from lever_grpo.errors import UserError
 from lever_grpo.models.precision import tolerance_for
 from lever_grpo.policies.language.backend import Backend
-from lever_grpo.policies.language.backend_choice import probe_prompts
 from lever_grpo.policies.language.hf_backend import HFBackend
 from lever_grpo.policies.language.packed_backend import PackedBackend
+from lever_grpo.policies.language.probes import probe_prompts, probe_text
 from lever_grpo.policies.memory_plan import SamplingLimits, is_out_of_memory
 from lever_grpo.rendering.context import Context
 from lever_grpo.rendering.tokens import Rendered
@@ -55,7 +55,8 @@ def choose_decoder(
         for lacking, make_runner in _runners(backend.head.tuning.has_triton, records, compiles):
             try:
                 decoder = PagedDecoder(make_runner(backend, draw, limits))
-                _check(backend, partial(answer, decoder))
+                with backend.unmixed():
+                    _check(backend, partial(answer, decoder))
             except UserError:
                 raise
             except Exception as error:  # compilers have errors of many kinds
@@ -96,7 +97,7 @@ def _check(
     """
     page_size = backend.head.tuning.page_size
     prompts = probe_prompts(backend.renderer)
-    text = prompts[-1].tokens * page_size
+    text = probe_text(backend.renderer, page_size + _PROBE_TOKENS)
     prompts[-1] = Rendered(tokens=text[: page_size - 2])  # so that its reply goes on to a new page
     short = [replace(Context.of(prompt), max_new_tokens=_PROBE_TOKENS) for prompt in prompts]
     groups = answer([Request(prompt, seed=0, to_score=[text[:_PROBE_TOKENS]]) for prompt in short])

@@ -1,8 +1,8 @@
 """What the two ways to run a language model have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from itertools import chain
 from typing import Any
 
@@ -51,6 +51,16 @@ class Backend(ABC):
                 targets = targets[wanted]
             of_states = self.head.from_hidden if self.chunks_head else self.head.from_logits
             return of_states(states, targets, temperature)
+
+    @contextmanager
+    def unmixed(self) -> Iterator[None]:
+        """Compute log-probs in the weights' own precision within the block, for a sharp check."""
+        precision = self.precision
+        self.precision = Precision(precision.weights, precision.weights)
+        try:
+            yield
+        finally:
+            self.precision = precision
 
     def sampling(self, keep_casts: bool = False) -> AbstractContextManager[Any]:
         """Compute in sampling's precision within the block, though what trains is float32.

@@ -3,10 +3,7 @@
 from typing import Any
 
 import torch
-from PIL import Image
 
-from lever_grpo.data.chat.conversations import chat_row
-from lever_grpo.data.pictures import picture_of
 from lever_grpo.models.flash_kernels import FlashKernel
 from lever_grpo.models.onednn_linear import use_onednn
 from lever_grpo.models.precision import Precision, tolerance_for
@@ -16,27 +13,25 @@ from lever_grpo.policies.language.head import Head
 from lever_grpo.policies.language.hf_backend import HFBackend
 from lever_grpo.policies.language.kernel_checks import checked_flash
 from lever_grpo.policies.language.packed_backend import ATTENTION, PackedBackend
+from lever_grpo.policies.language.probes import probe_prompts, probe_text
 from lever_grpo.rendering.renderer import Renderer
-from lever_grpo.rendering.tokens import Rendered
 from lever_grpo.runtime import console
 
 _MODEL_ERRORS = (RuntimeError, TypeError, ValueError, IndexError, AttributeError, KeyError)
-_PROBE_TEXTS = ["The sun rises in the east.", "One, two, three, four, five."]
 
 
 def choose_backend(head: Head, renderer: Renderer, attention: str, precision: Precision) -> Backend:
     """Return the fast backend if it gives the model's own log-probs, or else the plain one."""
     model = head.model
     plain = HFBackend(head, renderer, precision)
-    finest = Precision(precision.weights, precision.weights)  # so that rounding is least in the way
     original_attention = model.config._attn_implementation
     reason = _reason_for_plain(model, renderer, attention)
     if reason is None:
-        packed = PackedBackend(head, renderer, finest)
+        packed = PackedBackend(head, renderer, precision)
         packed.flash = checked_flash(head, precision.update)
-        reason = _disagreement(packed, HFBackend(head, renderer, finest))
+        with packed.unmixed(), plain.unmixed():
+            reason = _disagreement(packed, plain)
     if reason is None:
-        packed.precision = precision
         console.say("Taking the fast path: each prompt is computed once for its group.")
         use_onednn(model)
         return packed
@@ -58,17 +53,6 @@ def assume_backend(head: Head, renderer: Renderer, attention: str, precision: Pr
     plain = HFBackend(head, renderer, precision)
     plain.chunks_head = True
     return plain
-
-
-def probe_prompts(renderer: Renderer) -> list[Rendered]:
-    """Make two short prompts that begin alike. For a vision model, the first has an image."""
-    a, b, c, *rest = [token for token in range(5, 14) if token not in renderer.placeholder_ids]
-    prompts = [Rendered(tokens=(a, b, *rest)), Rendered(tokens=(a, b, c))]
-    if renderer.processor:
-        image = picture_of(Image.linear_gradient("L").resize((112, 56)))
-        row = chat_row("What is this?", media=(image,))
-        prompts[0] = renderer.render(row.prompt, row.media)
-    return prompts
 
 
 def _reason_for_plain(model: Any, renderer: Renderer, attention: str) -> str | None:
@@ -102,9 +86,8 @@ def _disagreement(packed: PackedBackend, plain: HFBackend) -> str | None:
     The model is left with the packed backend's attention.
     """
     prompts = probe_prompts(packed.renderer)
-    # In half precision, the log-probs of nonsense move by more than the tolerance.
-    encoded = packed.renderer.tokenizer(_PROBE_TEXTS, add_special_tokens=False).input_ids
-    completions = [list(map(tuple, encoded)) for _ in prompts]
+    text = probe_text(packed.renderer, 12)
+    completions = [[text[3:], text[:7]] for _ in prompts]
     truth = plain.compute_logprobs(prompts, completions, 1.0).log_probs
     try:
         packed.model.set_attn_implementation(ATTENTION)

@@ -1,7 +1,5 @@
 """Trying FlashAttention and the compiler on a run's own device, before it relies on them."""
 
-from itertools import chain
-
 import torch
 from torch import Tensor
 
@@ -14,6 +12,7 @@ from lever_grpo.policies.language.backend import Backend
 from lever_grpo.policies.language.head import Head
 from lever_grpo.policies.language.media_encoder import ExpandedPrompts
 from lever_grpo.policies.language.packing import Packing
+from lever_grpo.policies.language.probes import probe_text
 from lever_grpo.policies.language.shared_attention import SharedAttention
 from lever_grpo.policies.memory_plan import is_out_of_memory
 from lever_grpo.rendering.tokens import Rendered
@@ -66,9 +65,8 @@ def compile_if_right(backend: Backend) -> None:
     The trial has as many tokens as a real pass, since kernels are tuned to the first sizes seen.
     """
     head, layers = backend.head, decoder_blocks(backend.model)
-    text = [token for token in range(5, 20) if token not in backend.renderer.placeholder_ids]
     length = head.tuning.min_pass_tokens // 8
-    tokens = tuple(chain(*[text] * length))
+    tokens = probe_text(backend.renderer, length + 8)
     # The row's length is odd, so that the compiler can't take it for one of the model's widths.
     arguments = [Rendered(tokens=tokens[:3])], [[tokens[i : i + length] for i in range(8)]], 1.0
     with torch.no_grad():
