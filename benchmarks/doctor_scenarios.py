@@ -162,7 +162,8 @@ def common_overrides(out: Path, rewards: str) -> list[str]:
     """Return the overrides of a plain run that these reward functions pay, or of a selector's."""
     if not rewards:
         stored = f"data.rollouts={out}/rollouts.json data.embeddings={out}/embeddings.pt"
-        return f"{stored} logger=none selector.width=32 rce.epochs=0 grpo.epochs=15 grpo.lr=3e-3".split()
+        training = "selector.width=32 rce.epochs=0 grpo.epochs=15 grpo.lr=3e-3"
+        return f"{stored} {training} logger=none".split()
     functions = ",".join(f"{REWARDS}:{name}" for name in rewards.split())
     return f"""
         experiment=custom logger=none model.name={out}/unsure/export lora.r=0

@@ -115,6 +115,7 @@ sweep:
   baseline: null # an arm's name; null is the first
   metric: null # a score of each example; null is avg@K with eval.samples, or else accuracy
   split: null # val or test; null is all the held-out rows that chose no checkpoint
+  tune: [] # swept keys, such as [grpo.lr]: each arm is compared at its best values in validation
 
 doctor:
   enabled: true

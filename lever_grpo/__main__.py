@@ -4,7 +4,7 @@ import importlib
 import runpy
 import sys
 
-COMMANDS = ("train", "doctor", "collect", "evaluate", "predict", "export", "compare")
+COMMANDS = ("train", "doctor", "collect", "evaluate", "predict", "export", "compare", "status")
 
 
 def main() -> None:

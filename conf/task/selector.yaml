@@ -3,6 +3,7 @@ task: selector
 
 data:
   sample: labels # without data.train, the generated rows have one label each, or ten `votes`
+  scenes: 80 # with an image_encoder, the generated training images; each has three questions
   rollouts: null # stored groups: the output of `collect`, or a Lever-Plus file
   embeddings: null # one [N, d] tensor whose rows the ids in data.rollouts name
   keep_fallback: false # keep selections whose vqa_eval_mode is "fallback"

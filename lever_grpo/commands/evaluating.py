@@ -9,6 +9,7 @@ from lever_grpo.config.schema import Config
 from lever_grpo.errors import UserError
 from lever_grpo.runs.export import Export
 from lever_grpo.runs.folder import RunFolder
+from lever_grpo.runs.settings_file import config_to_dict
 from lever_grpo.runtime import console
 from lever_grpo.runtime.cluster import is_first_rank
 
@@ -78,6 +79,7 @@ def _score(
         folder.clear()
         for entry, predictions in results.test.items():
             folder.write_predictions(entry, "test", predictions)
-        folder.write_summary(results.summary("finished", config.seed) | dict(about))
+        summary = results.summary("finished", config.seed)
+        folder.write_summary({**summary, **about, "settings": config_to_dict(config)})
         results.show()
         console.say(f"The scores are in {folder.path}")

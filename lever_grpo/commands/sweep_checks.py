@@ -8,10 +8,13 @@ from lever_grpo.config.keys import is_within
 from lever_grpo.errors import UserError
 from lever_grpo.runs.settings_file import config_to_dict
 from lever_grpo.runtime import console
-from lever_grpo.sweeps.comparison.arms import Settings, arm_names, arm_settings, differing_keys
+from lever_grpo.sweeps.comparison.names import Settings, arm_names, arm_settings, differing_keys
+from lever_grpo.sweeps.comparison.tuning import tuned_keys, without
 from lever_grpo.sweeps.equivalence import effective_settings, inert_settings
 
-_ROW_KEYS = tuple(f"data.{key}" for key in ("seed", "max_test", "max_split_test", "sample"))
+_ROW_KEYS = tuple(
+    f"data.{key}" for key in ("seed", "max_test", "max_split_test", "sample", "scenes")
+)
 
 
 def without_identical(jobs: Sequence[PlannedJob]) -> tuple[list[PlannedJob], list[str]]:
@@ -35,7 +38,11 @@ def without_identical(jobs: Sequence[PlannedJob]) -> tuple[list[PlannedJob], lis
 def check_comparable(jobs: Sequence[PlannedJob]) -> None:
     """Refuse a sweep whose comparison would fail for a reason that is known already."""
     config, settings = jobs[0].config, _settings(jobs)
-    sweep, names = config.sweep, list(dict.fromkeys(arm_names(settings)))
+    sweep = config.sweep
+    tuned = tuned_keys(sweep.tune, settings)
+    names = list(dict.fromkeys(arm_names([without(each, tuned) for each in settings])))
+    if tuned and sweep.split == "val":
+        raise UserError("sweep.tune chooses by the validation rows, so sweep.split can't be val.")
     if sweep.baseline is not None and sweep.baseline not in names:
         raise UserError(f"sweep.baseline={sweep.baseline} is not one of: {'; '.join(names)}.")
     if "@" in (sweep.metric or "") and not all(job.config.eval.samples for job in jobs):

@@ -18,8 +18,9 @@ from lever_grpo.runs.folder import RunFolder
 from lever_grpo.runs.result_settings import result_settings
 from lever_grpo.runs.settings_file import config_to_dict
 from lever_grpo.runtime import console, secrets
-from lever_grpo.sweeps.comparison.arms import Run, arm_names, arm_settings
 from lever_grpo.sweeps.comparison.design import looks
+from lever_grpo.sweeps.comparison.names import arm_names, arm_settings
+from lever_grpo.sweeps.comparison.runs import Run
 from lever_grpo.sweeps.comparison.table import Comparison
 from lever_grpo.sweeps.record import SweepRecord
 
@@ -91,10 +92,15 @@ def _unresolved(
     except UserError:  # which the sweep's last comparison reports
         return []
     arms = [x.arm for x in comparison.rows if x.answer == "unresolved" and not x.has_lost_runs]
-    if not arms:
-        return []
     names = ", ".join(arm.name for arm in arms)
-    console.say(f"Unresolved so far: {names}. These and the baseline go on to {next_size} seeds.")
+    going_on = "These and the baseline"
+    if comparison.is_factorial and not any(arm.lost for arm in comparison.arms):
+        factors = (effect.factor for effect in comparison.effects if effect.answer == "unresolved")
+        names = ", ".join(dict.fromkeys(factors))
+        arms, going_on = comparison.arms, "All arms"  # since each effect rests on them all
+    if not names:
+        return []
+    console.say(f"Unresolved so far: {names}. {going_on} go on to {next_size} seeds.")
     paths = {run.path for arm in (comparison.arms[0], *arms) for run in arm.runs.values()}
     wanted = {_arm_of(job) for run, job in runs.items() if run.path in paths}
     return [job for job in jobs if _arm_of(job) in wanted]

@@ -176,6 +176,7 @@ class Sweep(Section):
     baseline: Annotated[str | None, mark.SameSweep]
     metric: Annotated[str | None, mark.SameSweep]
     split: Annotated[Literal["val", "test"] | None, mark.SameSweep]
+    tune: Annotated[list[str], mark.SameSweep]
 
 
 class Config(Section):

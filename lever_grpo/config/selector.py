@@ -33,6 +33,9 @@ _IF_NOT_GENERATED = Unused(
     lambda config: config.data.train or config.data.embeddings or config.image_encoder.name,
     "it is for the generated text",
 )
+_IF_NOT_DRAWN = Unused(
+    lambda config: config.data.train or not config.image_encoder.name, "it is for generated images"
+)
 _IF_NOT_LEVER_PLUS = Unused(
     lambda config: not config.data.embeddings,
     "it is for Lever-Plus files, given as data.rollouts and data.embeddings",
@@ -65,6 +68,7 @@ class SelectorData(schema.Data):
     task_column: Annotated[str | None, _IF_NO_TEXT]
     media_root: Annotated[str | None, _IF_NO_IMAGES]
     sample: Annotated[Literal["labels", "votes"], _IF_NOT_GENERATED]
+    scenes: Annotated[int, Field(ge=2, le=100_000), _IF_NOT_DRAWN]
     rollouts: Annotated[str | None, mark.LocalPath, mark.FreeOnResume]
     embeddings: Annotated[str | None, mark.LocalPath, mark.FreeOnResume]
     keep_fallback: Annotated[bool, _IF_NOT_LEVER_PLUS]

@@ -69,7 +69,8 @@ def pass_at_k(samples: int, correct: int, k: int) -> float:
 
 def is_share(score: str) -> bool:
     """Say whether a score is a share of right answers, which is shown in percent."""
-    return score == "accuracy" or score.startswith(("avg@", "pass@"))
+    is_accuracy = score == "accuracy" or (score.endswith("/accuracy") and "terms/" not in score)
+    return is_accuracy or score.startswith(("avg@", "pass@"))
 
 
 def format_score(value: float, score: str) -> str:

@@ -1,5 +1,6 @@
 """The plain data that passes between samplers, tasks and training: rollouts and their rewards."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress, takewhile
@@ -94,6 +95,11 @@ class RewardResult:
     terms: Mapping[str, float] = field(default_factory=dict)
     metrics: Mapping[str, float] = field(default_factory=dict)  # what a reward function logged
     extras: Mapping[str, Any] = field(default_factory=dict)  # and what it gave to `log_extra`
+
+
+def reward_name(source: str) -> str:
+    """Return the name of the term that a function of `reward.functions` gives."""
+    return re.split("[:/]", source.rstrip("/"))[-1]
 
 
 @dataclass(frozen=True)

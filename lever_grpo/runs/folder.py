@@ -5,14 +5,14 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import date
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from lever_grpo.config.schema import Config
-from lever_grpo.core.rollouts import Prediction
+from lever_grpo.core.rollouts import SET, Prediction
 from lever_grpo.data import files
 from lever_grpo.data.tables.json_files import parse_json
 from lever_grpo.data.tables.text_files import read_utf8
@@ -28,7 +28,7 @@ from lever_grpo.runs.settings_file import (
 )
 
 _RESULTS = ("metrics.jsonl", "completions.jsonl", "predictions", "checkpoints", "export")
-_CONTENTS = (*_RESULTS, "report.html", "summary.json", "config.yaml")
+_CONTENTS = (*_RESULTS, "progress.json", "report.html", "summary.json", "config.yaml")
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,11 @@ class SweepJob:
     sweep: Path
     name: str
     number: int
+
+    @property
+    def arm(self) -> str:
+        """The job's name without its seed."""
+        return ",".join(part for part in self.name.split(",") if not part.startswith("seed="))
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,7 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.completions = self.path / "completions.jsonl"
         self.export = self.path / "export"
+        self.progress = self.path / "progress.json"
         self.report = self.path / "report.html"
 
     @contextlib.contextmanager
@@ -73,6 +79,18 @@ class RunFolder:
             except (ImportError, OSError):
                 pass
             yield
+
+    def is_in_use(self) -> bool:
+        """Return whether a process holds the folder's lock."""
+        try:
+            with self.locked():
+                return False
+        except UserError:
+            return True
+
+    def is_ours(self) -> bool:
+        """Return whether the folder has a record or a summary that a run or an evaluation wrote."""
+        return any(_has_format_version(self.path / x) for x in ("config.yaml", "summary.json"))
 
     def has_record(self) -> bool:
         """Return whether the folder has a config.yaml."""
@@ -182,9 +200,19 @@ class RunFolder:
             row.pop("format_version", None)
         return [Prediction(**row) for row in rows]
 
+    def write_validation(self, step: int, predictions: Sequence[Prediction]) -> None:
+        """Write each example's scores at a GRPO step, by which runs are compared at equal cost."""
+        scores = [replace(row, actions=[], details=_set_of(row)) for row in predictions]
+        self.write_predictions(validation_name(step), "val", scores)
+
+    def write_progress(self, stage: str, steps: int) -> None:
+        """Note the stage that is beginning, and how many steps it is to have."""
+        content = {"format_version": FORMAT_VERSION, "stage": stage, "steps": steps}
+        files.write_json(self.progress, content)
+
     def forget_predictions(self, name: str) -> None:
         """Delete the predictions of the stage or baseline `name`, on every split."""
-        for path in self.path.glob(f"predictions/{name}.*.jsonl"):
+        for path in self.path.glob(f"predictions/**/{name}.*.jsonl"):
             path.unlink()
 
     def forget_summary(self) -> None:
@@ -195,6 +223,15 @@ class RunFolder:
     def checkpoint(self, stage: str) -> Path:
         """Return the path of a stage's checkpoint, which may not exist yet."""
         return self.path / "checkpoints" / f"{stage}.pt"
+
+
+def validation_name(step: int) -> str:
+    """Return the name under which `read_predictions` finds a GRPO step's validation scores."""
+    return f"steps/{step}"
+
+
+def _set_of(prediction: Prediction) -> dict[str, Any]:
+    return {SET: prediction.details[SET]} if SET in prediction.details else {}
 
 
 def start_date(config: Config) -> date:

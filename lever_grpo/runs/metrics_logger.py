@@ -41,8 +41,8 @@ class MetricsLogger:
             )
             # A new run has lines already if it took its pretraining from another job.
             for line in [] if config.resume else folder.logged_steps():
-                step, _ = line.pop("step"), line.pop("format_version")
-                self.tracker.log(line, step, "step")
+                step, stage, _ = map(line.pop, ("step", "stage", "format_version"))
+                self._track_step(stage, step, line)
 
     @property
     def loggers(self) -> list[Logger]:
@@ -66,8 +66,7 @@ class MetricsLogger:
             file.write(json.dumps(line) + "\n")
         if step % every:
             return
-        if self.tracker:
-            self.tracker.log({"stage": stage, **metrics}, step, "step")
+        self._track_step(stage, step, metrics)
         self._log_to_others(metrics, step)
 
     def log_table(self, name: str, rows: Sequence[Mapping[str, Any]], step: int) -> None:
@@ -102,6 +101,13 @@ class MetricsLogger:
             self.tracker.finish(summary)
         for logger in self.others:
             logger.finalize("success" if summary["status"] == "finished" else "failed")
+
+    def _track_step(self, stage: str, step: int, metrics: Mapping[str, Any]) -> None:
+        """Send a step to W&B, where SFT's or RCE's loss must not share a chart with GRPO's."""
+        if self.tracker:
+            prefix = "" if stage == "grpo" else f"{stage}/"
+            named = {prefix + name: value for name, value in metrics.items()}
+            self.tracker.log({"stage": stage, **named}, step, "step")
 
     def _log_to_others(self, metrics: Mapping[str, Any], step: int) -> None:
         for logger in self.others if ranks.rank() == 0 else ():

@@ -49,6 +49,7 @@ class Tracker:
         if sweep_job:
             name, group = settings.name or sweep_job.name, settings.group or sweep_job.sweep.name
             settings = settings.model_copy(update={"name": name or None, "group": group})
+            config = {**config, **flatten(config), "arm": sweep_job.arm}
         tags = [*filter(None, os.environ.get("WANDB_TAGS", "").split(",")), *settings.tags]
         with self._surviving_failure():
             mode = _mode(settings)
@@ -58,7 +59,7 @@ class Tracker:
                 mode=mode,
                 resume="allow",  # offline too, or syncing a later part would replace the first
                 reinit="create_new" if self._has_users_run else "default",
-                config={**config, **flatten(config)} if sweep_job else dict(config),
+                config=dict(config),
                 job_type=job_type,
                 tags=[*dict.fromkeys(tag[:_LONGEST_TAG] for tag in tags if tag)],
                 settings=wandb.Settings(silent=mode != "online", console="off"),

@@ -102,7 +102,9 @@ class RowSources:
         if data.train is None:
             console.say("No data.train: using generated sample data.")
             if self.has_images:
-                rows = sample_scenes(self.config.cache_dir, data.seed) | rows
+                rows = (
+                    sample_scenes(self.config.cache_dir, data.seed, self.config.data.scenes) | rows
+                )
             else:
                 rows = sample_rows(data.seed, votes=self.config.data.sample == "votes") | rows
         if data.skip_bad_rows:  # skipping changes which rows there are to split

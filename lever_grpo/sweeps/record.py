@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from lever_grpo.config.schema import Sweep
 from lever_grpo.data import files
@@ -22,9 +22,8 @@ class SweepRecord:
     jobs: dict[str, tuple[str, int]] = field(default_factory=dict)  # the arm and seed, by folder
 
     @classmethod
-    def of(cls, run: RunFolder) -> Self:
-        """Return the record of the sweep that holds a run, or else the run's own settings."""
-        own = run.settings()["sweep"]
+    def of(cls, run: RunFolder, own: dict[str, Any]) -> Self:
+        """Return the record of the sweep that holds a run, or else of the run's `own` settings."""
         for folder in run.path.parents:
             if (path := folder / "sweep.json").is_file() and (folder / "multirun.yaml").is_file():
                 stored = parse_json(read_utf8(path), path)

@@ -92,6 +92,9 @@ class GroupCollector:
             replaced += len(positions)
             sampled += new_groups
         metrics = group_metrics(groups)
+        rollouts = [rollout for group in sampled for rollout in group.rollouts]
+        metrics["count/samples"] = len(rollouts)
+        metrics["count/tokens"] = sum(rollout.chosen_count for rollout in rollouts)
         if self.memory and batch.online:
             self.memory.remember(index, sampled)
             metrics |= self.memory.metrics()

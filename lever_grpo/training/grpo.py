@@ -76,6 +76,7 @@ class GRPOModule(StageModule):
         self.train_batch.is_fresh = False
         logged = self.batch_metrics | {"kl": None, "beta": self.beta}
         logged |= metrics.with_effective_sample_size(update)
+        self.batch_metrics |= {"count/samples": 0, "count/tokens": 0}  # for its further updates
         self._adapt_beta(logged["kl"])
         return self.end_step(self.groups, logged, self.advantages)
 

@@ -163,6 +163,9 @@ class Pipeline:
             return
         ranks.on_rank_zero(lambda: self.folder.forget_predictions(module.stage))
         ranks.on_rank_zero(lambda: self.logger.rewind(self.steps + step))
+        ranks.on_rank_zero(
+            lambda: self.folder.write_progress(module.stage, module.data.total_steps)
+        )
         self.doctor.begin_stage(step, module.peak_lr, module.reference)
 
         config = self.context.config
@@ -185,6 +188,10 @@ class Pipeline:
         latest = best.latest
         metrics = best.curve[latest.step]
         self._log("val", self.steps + latest.step, metrics, latest.predictions)
+        if module.stage == "grpo":
+            ranks.on_rank_zero(
+                lambda: self.folder.write_validation(latest.step, latest.predictions)
+            )
         evidence = Validation(
             stage=module.stage,
             title=module.title,

@@ -45,7 +45,7 @@ def outermost(keys):
         (mark.PerMachine, MACHINE),
         (
             mark.SameSweep,
-            f"{MACHINE} seed logger loggers sweep.{{margin,max_seeds,baseline,metric,split}}",
+            f"{MACHINE} seed logger loggers sweep.{{margin,max_seeds,baseline,metric,split,tune}}",
         ),
         (mark.Incidental, INCIDENTAL),
         (

@@ -35,6 +35,7 @@ def test_with_no_key_one_offline_run_holds_both_stages(train, text_task, capsys)
     ]
     for key in PER_STEP.split():
         assert steps[-1][key] == pytest.approx(run.steps()[-1][key])
+    assert ("pretrain/loss" in steps[0], "loss" in steps[0]) == (True, False)
     validation = [row for row in logged["history"] if "val/weights_moved" in row][-1]
     assert validation["val/weights_moved"] > 0
     assert validation["val/outputs_changed"] > 0

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lever_grpo.sweeps.comparison.design import Design, looks
+from lever_grpo.sweeps.comparison.effects import Grid
 from lever_grpo.sweeps.comparison.inference import differences
 
 POINTS, MARGIN, ACCURACY = (0, 100), 1.5, 0.75
@@ -49,3 +50,34 @@ def simulate(rng, arms, examples, max_seeds=None, seeds=3):
         if not going_on:
             break
     return found
+
+
+def simulate_grid(rng, cells, examples, max_seeds):
+    """Return the last effects of a grid of two factors, whose arms `cells` has by their levels."""
+    difficulty = rng.random(examples)
+    tables = {cell: arm.scores(rng, difficulty, max_seeds) for cell, arm in cells.items()}
+    for size in looks(max_seeds):
+        scores = {cell: dict(enumerate(table[:size])) for cell, table in tables.items()}
+        grid = Grid(["first", "second"], scores, Design(MARGIN, 0, max_seeds), POINTS)
+        effects = grid.effects()
+        if all(effect.answer != "unresolved" for effect in effects):
+            break
+    return effects, grid.interactions(effects)
+
+
+def simulate_tuned(rng, candidates, examples, seeds):
+    """Return the second arm's difference from the first, each at its best candidate.
+
+    A run's luck shows on its validation rows as it does on its test rows.
+    """
+    difficulty = rng.random(2 * examples)
+    tables = [[arm.scores(rng, difficulty, seeds) for arm in each] for each in candidates]
+    best = (max(each, key=lambda table: table[:, examples:].mean()) for each in tables)
+    base, arm = (dict(enumerate(table[:, :examples])) for table in best)
+    design = Design(MARGIN, 1, candidates=max(map(len, candidates)))
+    return differences(base, [arm], design, POINTS)[0]
+
+
+def like_maths(gain=0.0, seed_deviation=3.0):
+    """Return an arm with the noise of `experiment=math`, whose seeds differ by 3 to 9 points."""
+    return SimulatedArm(gain, seed_deviation, churn=0.3, own=0.05)

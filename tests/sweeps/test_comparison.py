@@ -1,27 +1,16 @@
 """What a comparison says and writes, for run folders whose scores are planted."""
 
-import csv
 import re
 import xml.etree.ElementTree as ET
 
 import pytest
 
 from lever_grpo.sweeps.comparison import figures
-from tests.support.commands import command, refusal
+from tests.support.commands import refusal
 from tests.support.planted_runs import EXAMPLES, write_arm
-from tests.support.sweeps import table
+from tests.support.sweeps import compare, read
 
 pytestmark = pytest.mark.slow
-
-
-def read(path):
-    with path.open() as file:
-        return list(csv.DictReader(file))
-
-
-def compare(folder, *options):
-    command("compare", folder, *options)
-    return table(folder)
 
 
 @pytest.fixture(scope="module")
@@ -98,13 +87,15 @@ def test_a_lack_of_room_is_named(tmp_path, score, named):
         write_arm(tmp_path, arm, [score] * 2)
     compare(tmp_path)
     assert named in (tmp_path / "comparison.md").read_text()
+    assert "Use " not in (tmp_path / "comparison.tex").read_text()  # a caption gives no advice
 
 
 def test_a_winner_that_was_warned_of_divergence_is_named_in_the_papers_table(tmp_path):
     write_arm(tmp_path, "base", [60, 60, 60])
     write_arm(tmp_path, "bold", [70, 70, 70], warnings={2: ["diverged"]})
     assert compare(tmp_path)["bold"]["reading"] == "better"
-    assert "warned of divergence in bold," in (tmp_path / "comparison.tex").read_text()
+    assert "Runs of bold showed divergence." in (tmp_path / "comparison.tex").read_text()
+    assert "warned of divergence in bold," in (tmp_path / "comparison.html").read_text()
 
 
 @pytest.mark.parametrize(("cap", "is_advised"), [(EXAMPLES, True), (EXAMPLES + 1, False)])
@@ -151,3 +142,36 @@ def test_legends_of_long_names_stay_within_their_figures(tmp_path, monkeypatch):
     compare(tmp_path)
     assert len(widths) == 3
     assert max(widths) < 1
+
+
+def test_arms_can_be_renamed_and_ordered(tmp_path):
+    for arm in "abc":
+        write_arm(tmp_path, arm, [60])
+    assert [*compare(tmp_path, "--rename", "b", "Ours", "--order", "c", "Ours")] == [
+        "c",
+        "Ours",
+        "a",
+    ]
+    assert "d is not one of the arms: a; b; c" in refusal("compare", tmp_path, "--order", "d")
+    assert "same name" in refusal("compare", tmp_path, "--rename", "a", "b")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["advantage=zscore grpo.lr=5e-05", "advantage=rank grpo.lr=0.0005"],
+        ["kl=none", "kl=fixed kl.beta=0.5"],
+        ["method=grpo", "method=dapo"],
+    ],
+)
+def test_a_label_shows_all_that_differs_and_nothing_that_its_option_sets(tmp_path, names):
+    for number, name in enumerate(names):
+        write_arm(tmp_path, None, [60], "experiment=custom", *name.split(), folder_name=str(number))
+    assert [*compare(tmp_path)] == names
+
+
+def test_the_page_links_to_each_runs_report(tmp_path):
+    write_arm(tmp_path, "a #1", [60])
+    (tmp_path / "a #1,seed=0" / "report.html").touch()
+    compare(tmp_path)
+    assert 'href="./a%20%231%2Cseed%3D0/report.html"' in (tmp_path / "comparison.html").read_text()

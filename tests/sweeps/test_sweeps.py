@@ -59,7 +59,9 @@ def test_running_it_again_does_only_what_is_left(stored_task, tmp_path, monkeypa
         (folder / "curriculum=easy_to_hard,seed=0" / name).unlink()
     monkeypatch.setattr(SupervisedModule, "training_step", None)
     command(*line)
-    assert (table(folder), Run(folder / "curriculum=none,seed=0").files()) == (before, first)
+    assert Run(folder / "curriculum=none,seed=0").files() == first
+    for arm, row in table(folder).items():
+        assert row | {"seconds": ""} == before[arm] | {"seconds": ""}
 
 
 def test_failed_and_stopped_jobs_are_shown_and_the_rest_go_on(tmp_path, capsys):
@@ -130,6 +132,7 @@ def test_parallel_jobs_share_a_cache_and_each_is_a_named_wandb_run(text_task, tm
     assert {run["group"] for run in runs.values()} == {"rates"}
     job, scores = runs["grpo.lr=0.002,seed=0"], Run(tmp_path / "rates/grpo.lr=0.002,seed=0").summary
     assert (job["config"]["grpo.lr"], job["config"]["sweep.name"]) == (0.002, "lr")
+    assert job["config"]["arm"] == "grpo.lr=0.002"
     assert job["summary"]["val.grpo.accuracy"] == scores["val"]["grpo"]["accuracy"]
     [logged] = runs["comparison"]["history"]
     assert logged["comparison.nrows"] == 2
@@ -170,3 +173,45 @@ def test_results_from_before_a_file_changed_are_not_passed_off_as_new(tmp_path):
     with pytest.raises(SystemExit, match=r"before .*rollouts.json changed"):
         sweep(tmp_path / "s", *line)
     assert (tmp_path / "s" / "comparison.html").stat().st_mtime_ns == written
+
+
+def test_a_tuned_sweep_takes_a_further_arm_and_keeps_one_comparison(stored_task, tmp_path, capsys):
+    line = ("advantage=zscore,rank", "sweep.tune=[grpo.lr]", *stored_task, *QUICK[:2])
+    line += ("logger=wandb", f"hydra.sweep.dir={tmp_path}")
+    command("train", "--multirun", *line, "grpo.lr=1e-7,1e-6")
+    first = Run(tmp_path / "2").steps()
+    command("train", "--multirun", *line, "grpo.lr=1e-7,1e-6,3e-3")
+    assert Run(tmp_path / "2").steps() == first  # with their times
+    assert [row["tuned"] for row in table(tmp_path).values()] == ["grpo.lr=0.003"] * 2
+    assert len({read_run(path)["id"] for path in tmp_path.glob("wandb/offline-*/*.wandb")}) == 1
+    capsys.readouterr()
+    command("status", tmp_path)
+    lines = capsys.readouterr().out
+    assert "jobs: 6 finished" in lines
+    assert lines.count("grpo: test accuracy") == 6
+
+
+def test_evaluations_are_compared_as_their_runs_are(advantage, tmp_path):
+    runs = [advantage / f"advantage={name},seed={seed}" for name in ARMS[:2] for seed in (0, 1)]
+    for run in runs:
+        command("evaluate", f"run={run}", f"hydra.run.dir='{tmp_path}/scores/{run.name}'")
+    command("compare", *runs, "--out", tmp_path)
+
+    def differences(folder):
+        return {
+            arm: (row["seeds"], row["mean"], row["difference"])
+            for arm, row in table(folder).items()
+        }
+
+    command("compare", tmp_path / "scores", "--baseline", "advantage=zscore")
+    assert differences(tmp_path / "scores") == differences(tmp_path)
+
+
+def test_a_real_run_can_be_judged_along_its_way(advantage, tmp_path):
+    command("compare", advantage, "--at", "tokens", "--out", tmp_path / "at")
+    last = [Run(advantage / f"advantage=rank,seed={seed}").summary for seed in range(3)]
+    scores = [x["stages"]["grpo"]["validations"][-1]["accuracy"] for x in last]
+    assert float(table(tmp_path / "at")["advantage=rank"]["mean"]) == pytest.approx(
+        100 * sum(scores) / 3
+    )
+    assert "seeds and examples" in (tmp_path / "at" / "comparison.md").read_text()

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from lever_grpo.config.language import Functions
-from lever_grpo.core.rollouts import RewardResult
+from lever_grpo.core.rollouts import RewardResult, reward_name
 from lever_grpo.data.chat.conversations import with_thought
 from lever_grpo.episodes.rewards.batch import RewardBatch, completion_messages
 from lever_grpo.episodes.rewards.functions import RewardFunction
@@ -131,11 +131,6 @@ class Rewards:
 def _json_value(value: Any) -> Any:
     """Return a number or None as it is, and anything else as text without secrets."""
     return value if isinstance(value, int | float | None) else secrets.hidden(str(value))
-
-
-def reward_name(source: str) -> str:
-    """Return the name that a function of `reward.functions` has in metrics and settings."""
-    return re.split("[:/]", source.rstrip("/"))[-1]
 
 
 def full_texts(completions: Sequence[Any], in_thought: InThought = None) -> list[str]:

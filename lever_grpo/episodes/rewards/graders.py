@@ -4,7 +4,8 @@ from pathlib import Path
 
 from lever_grpo.config.language import LanguageConfig
 from lever_grpo.config.source_code import code_hash
-from lever_grpo.episodes.rewards.combined import Rewards, reward_name
+from lever_grpo.core.rollouts import reward_name
+from lever_grpo.episodes.rewards.combined import Rewards
 from lever_grpo.models import pretrained
 
 

@@ -53,6 +53,14 @@ def earlier_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key in changed}
 
 
+def step_counts(line: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, float]:
+    """Estimate the samples and tokens of a GRPO step, which earlier releases did not log."""
+    grpo = settings["grpo"]
+    groups = line.get("groups/count", grpo["prompts_per_step"]) + line.get("groups/replaced", 0)
+    samples = groups * (grpo["group_size"] or 8) / grpo["updates_per_rollout"]
+    return {"count/samples": samples, "count/tokens": samples * (line.get("length/mean") or 0)}
+
+
 def stored_precision(record: Mapping[str, Any], is_on_gpu: bool) -> str:
     """Return what `model.dtype=auto` meant to a run, or `auto` if it never loaded its model.
 

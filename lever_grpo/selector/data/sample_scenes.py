@@ -1,5 +1,6 @@
 """Drawn scenes with three kinds of question, and ten answers to each. All are model-written."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from lever_grpo.tasks.drawing import (
     square_box,
 )
 
-_SCENE_COUNTS = {"train": 80, "val": 16, "test": 40}
+_SCENES = {"train": 10, "val": 2, "test": 5}  # in proportion
 _QUESTIONS = {
     "colour": ["What colour is shown?", "Which paint was used?", "What is the hue?"],
     "shape": ["What shape is shown?", "Which figure was drawn?", "What is the outline?"],
@@ -30,10 +31,12 @@ _SYNONYMS = {
 }
 
 
-def sample_scenes(cache_dir: str, seed: int) -> dict[str, list[Row]]:
-    """Return sample visual questions by split, drawing their images into `cache_dir` if needed."""
-    splits: dict[str, list[Row]] = {split: [] for split in _SCENE_COUNTS}
-    for split, records in cached_sample_data(cache_dir, "questions.v1", _draw_splits, seed).items():
+def sample_scenes(cache_dir: str, seed: int, scenes: int) -> dict[str, list[Row]]:
+    """Return questions by split, with this many training images. They are drawn in `cache_dir`."""
+    splits: dict[str, list[Row]] = {split: [] for split in _SCENES}
+    sizes = {split: max(share * scenes // _SCENES["train"], 1) for split, share in _SCENES.items()}
+    folder, draw = f"{cache_dir}/{scenes}_scenes", partial(_draw_splits, sizes)
+    for split, records in cached_sample_data(folder, "questions.v1", draw, seed).items():
         for number, record in enumerate(records, 1):
             question, answers = record["question"], tuple(record["answers"])
             where, media = f"sample data, {split} row {number}", (picture_of(record["image"]),)
@@ -41,11 +44,11 @@ def sample_scenes(cache_dir: str, seed: int) -> dict[str, list[Row]]:
     return splits
 
 
-def _draw_splits(folder: Path, rng: np.random.Generator) -> Rows:
+def _draw_splits(sizes: dict[str, int], folder: Path, rng: np.random.Generator) -> Rows:
     """Draw every split's scenes into `folder`, and return their question records by split."""
     return {
         split: [row for i in range(size) for row in _draw_scene(folder / f"{split}{i}.png", rng)]
-        for split, size in _SCENE_COUNTS.items()
+        for split, size in sizes.items()
     }
 
 

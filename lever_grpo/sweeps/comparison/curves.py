@@ -1,20 +1,20 @@
 """The curves of a comparison's runs over GRPO's steps, and the area under the validation curve."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from typing import get_args
 
 import numpy as np
 from scipy import integrate, stats
 
 from lever_grpo.core.estimates import Estimate
-from lever_grpo.sweeps.comparison.arms import Run
 from lever_grpo.sweeps.comparison.inference import paired_seeds
+from lever_grpo.sweeps.comparison.runs import Axis, Run
 from lever_grpo.sweeps.comparison.scores import HeldOutScores
 
+AXES: tuple[Axis, ...] = get_args(Axis)
 VALIDATION = "validation"
-TRAINING_CURVES = {  # a curve's name and its metric: the first of these that a step has logged
+TRAINING_CURVES = {  # a curve's name and its metric: the first of these that the run has logged
     "training reward": ("reward/expected", "reward/mean"),
     "length": ("length/mean",),
     "entropy": ("entropy",),
@@ -25,10 +25,12 @@ TRAINING_CURVES = {  # a curve's name and its metric: the first of these that a 
 
 @dataclass(frozen=True)
 class Curve:
-    """One run's values of a metric. Each array is [points]."""
+    """One run's values of a metric, and what GRPO had spent by then. Each array is [points]."""
 
     steps: np.ndarray
-    seconds: np.ndarray  # that GRPO's steps have taken so far, without validation
+    samples: np.ndarray
+    tokens: np.ndarray  # that the policy chose
+    seconds: np.ndarray  # without validation
     values: np.ndarray
 
 
@@ -42,47 +44,42 @@ class Band(Curve):
 
 def curves_of(run: Run, scores: HeldOutScores) -> dict[str, Curve]:
     """Return the run's validation curve and training curves by name, without any that it lacks."""
-    steps = [line["stage_step"] for line in run.grpo_steps]
-    elapsed = accumulate(line.get("time/step", 0) for line in run.grpo_steps)
-    seconds = dict(zip(steps, elapsed, strict=True))
-    validations = run.summary_data.get("stages", {}).get("grpo", {}).get("validations", [])
-    in_set = f"set/{scores.set_name}/{scores.metric}"
+    fold = abs if scores.known_direction == "zero" else float
     points = {
         VALIDATION: [
-            (x["step"], scores.scale * score)
-            for x in validations
-            if (score := x.get(in_set, x.get(scores.metric))) is not None
+            (x["step"], fold(scores.scale * score))
+            for x in run.validations
+            if (score := x.get(scores.key, None if scores.task else x.get(scores.metric)))
+            is not None
         ]
     }
     for name, keys in TRAINING_CURVES.items():
-        logged = (
-            [line[key] for key in keys if line.get(key) is not None] for line in run.grpo_steps
-        )
-        points[name] = [(step, x[0]) for step, x in zip(steps, logged, strict=True) if x]
-    return {
-        name: Curve(*np.array([(step, seconds.get(step, 0), y) for step, y in pairs], float).T)
+        own = [f"task/{scores.task}/{key}" for key in keys] if scores.task else []
+        logged = (key for key in (*own, *keys) for x in run.grpo_steps if x.get(key) is not None)
+        key = next(logged, "")
+        points[name] = [(x["stage_step"], x[key]) for x in run.grpo_steps if x.get(key) is not None]
+    spent = [run.spent(axis) for axis in AXES[1:]]
+    tables = {
+        name: [(step, *(by_step.get(step, 0) for by_step in spent), y) for step, y in pairs]
         for name, pairs in points.items()
-        if pairs
     }
+    return {name: Curve(*np.array(table, float).T) for name, table in tables.items() if table}
 
 
 def band(curves: Iterable[Curve], max_points: int = 60) -> Band | None:
     """Return the band of some seeds' curves. A long one is averaged down to `max_points` first."""
-    by_step = defaultdict(list)
     if not (curves := list(curves)):
         return None
     all_steps = np.unique(np.concatenate([curve.steps for curve in curves]))
-    for window in np.array_split(all_steps, min(len(all_steps), max_points)):
-        for curve in curves:
-            if (inside := np.isin(curve.steps, window)).any():
-                point = curve.seconds[inside].mean(), curve.values[inside].mean()
-                by_step[window.mean()].append(point)
-    rows = [
-        (step, seconds.mean(), values.mean(), values.min(), values.max())
-        for step, points in by_step.items()
-        for seconds, values in [np.array(points).T]
-    ]
-    return Band(*np.array(rows).T)
+    starts = [part[0] for part in np.array_split(all_steps, min(len(all_steps), max_points))]
+    means = np.full((len(curves), len(AXES) + 1, len(starts)), np.nan)  # [seeds, fields, points]
+    for of_seed, curve in zip(means, curves, strict=True):
+        windows = np.searchsorted(starts, curve.steps, "right") - 1
+        counts = np.bincount(windows, minlength=len(starts))
+        sums = [np.bincount(windows, field, len(starts)) for field in vars(curve).values()]
+        np.divide(sums, counts, out=of_seed, where=counts > 0)
+    values = means[:, -1]
+    return Band(*[*np.nanmean(means, 0), np.nanmin(values, 0), np.nanmax(values, 0)])
 
 
 def curve_areas(arms: Sequence[Mapping[int, Curve]]) -> list[dict[int, float]]:

@@ -24,6 +24,8 @@ class Design:
     margin: float  # in the metric's own unit
     comparisons: int  # of an arm with the baseline
     max_seeds: int | None = None  # None is a single look
+    sign: int = 1  # -1 if less of the metric is better
+    candidates: int = 1  # that tuning chose each arm among; the luckiest seeds may have won
 
     @property
     def look_count(self) -> int:
@@ -33,7 +35,7 @@ class Design:
     @property
     def difference_tail(self) -> float:
         """The chance allowed to each tail of an interval, so that those of all arms hold."""
-        return ERROR_RATE / (2 * max(self.comparisons, 1) * self.look_count)
+        return ERROR_RATE / (2 * max(self.comparisons, 1) * self.look_count * self.candidates)
 
     @property
     def equivalence_tail(self) -> float:

@@ -10,6 +10,7 @@ from typing import Any
 from lever_grpo.sweeps.comparison.records import Cells, Record
 
 _MARKDOWN = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])")  # `_` within a word is plain
+_LONGEST_UNWRAPPED = 20  # characters of an arm's name
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "#$%&_{}"}
     | {character: f"{{{character}}}" for character in "[*"}  # which a row's end would swallow
@@ -18,15 +19,16 @@ _LATEX = str.maketrans(
 )
 
 
-def to_csv(rows: Sequence[Record]) -> str:
-    """Return the rows under a header of their keys."""
+def to_csv(rows: Sequence[Record], header: Sequence[str] = ()) -> str:
+    """Return the rows under a header of their keys, which is given if there may be no rows."""
 
     def escape_formula(value: Any) -> Any:
         """Prefix an apostrophe to text that a spreadsheet would otherwise run as a formula."""
         return f"'{value}" if isinstance(value, str) and value.startswith((*"=+-@\t\r",)) else value
 
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-    writer.writerows([*rows[:1], *(map(escape_formula, row.values()) for row in rows)])
+    writer.writerow(rows[0] if rows else header)
+    writer.writerows(map(escape_formula, row.values()) for row in rows)
     return text.getvalue()
 
 
@@ -53,12 +55,14 @@ def to_latex(cells: Cells, caption: str) -> str:
     header, *rows = (
         " & ".join(map(escape, row)) + r" \\" for row in [cells[0], *(x.values() for x in cells)]
     )
+    is_long = any(len(next(iter(row.values()))) > _LONGEST_UNWRAPPED for row in cells)
+    first_column = r"p{0.25\linewidth}" if is_long else "l"
     lines = [
         r"% It needs \usepackage{booktabs}.",
         r"\begin{table}",
-        r"\centering\small",
+        r"\centering\footnotesize\setlength{\tabcolsep}{4pt}\hbadness=10000",
         rf"\caption{{{escape(caption)}}}",
-        rf"\begin{{tabular}}{{l{'r' * (len(cells[0]) - 1)}}}",
+        rf"\begin{{tabular}}{{{first_column}{'r' * (len(cells[0]) - 1)}}}",
         *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
         r"\end{tabular}",
         r"\end{table}",

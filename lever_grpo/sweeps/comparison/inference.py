@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -43,7 +44,7 @@ class Difference:
         """
         tail = self.design.equivalence_tail
         # The rule of three: changes that are this rare may not have shown up in the examples.
-        unseen = -math.log(tail) * self.noise.span / self.noise.examples
+        unseen = -math.log(tail) * self.noise.one_example
         return self._around(math.hypot(self.noise.error(tail), unseen))
 
     @property
@@ -60,11 +61,12 @@ class Difference:
         if max(-bounds.low, bounds.high) < self.design.margin:
             return "the same"
         if self.interval.is_significant:
-            return "better" if self.mean > 0 else "worse"
+            return "better" if self.design.sign * self.mean > 0 else "worse"
         return "unresolved"
 
+    @cached_property
     def size_needed(self) -> tuple[int, int] | None:
-        """Return about how many seeds and examples would resolve the arm, or None if too many.
+        """About how many seeds and examples would resolve the arm, or None if too many.
 
         It takes the present mean and noise for the true ones. More seeds alone are tried first,
         then more examples alone, and then both.
@@ -87,6 +89,16 @@ class Difference:
     def _around(self, error: float) -> Estimate:
         span = self.noise.span
         return Estimate(self.mean, self.mean - error, self.mean + error).within((-span, span))
+
+
+def guarded(answer: Answer, arm_has_lost: bool, baseline_has_lost: bool) -> Answer:
+    """Return an answer, unless leaving out lost runs may have brought it about.
+
+    The runs that were not lost flatter their arm. So an arm that lost any can only be found worse,
+    and against such a baseline an arm can only be found better.
+    """
+    is_doubtful = (arm_has_lost and answer != "worse") or (baseline_has_lost and answer != "better")
+    return "unresolved" if is_doubtful else answer
 
 
 def estimate_mean(scores: np.ndarray, possible: Range) -> Estimate:

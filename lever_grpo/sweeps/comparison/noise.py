@@ -45,6 +45,11 @@ class Noise:
         return cls(seeds, examples, span, seed, max(by_example - residual / seeds, 0), residual)
 
     @property
+    def one_example(self) -> float:
+        """The most that one example can move the mean, or 0 for a metric without a range."""
+        return self.span / self.examples if math.isfinite(self.span) else 0
+
+    @property
     def variance_of_a_seeds_mean(self) -> float:
         """The variance of one seed's mean over these examples."""
         return max(self.seed_variance + self.residual_variance / self.examples, 0)
@@ -59,7 +64,7 @@ class Noise:
         if self.examples < 2:
             return math.inf
         # As if one more example differed each way, so that a handful of changes is never certain.
-        of_examples = self.example_variance / self.examples + 2 * (self.span / self.examples) ** 2
+        of_examples = self.example_variance / self.examples + 2 * self.one_example**2
         of_residuals = self.residual_variance / (self.examples * self.seeds)
         quantile = _student(tail, self.examples - 1)
         least = quantile * math.sqrt(of_examples + of_residuals)  # if the seeds had no effect

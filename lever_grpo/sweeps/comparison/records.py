@@ -1,6 +1,9 @@
 """A comparison as rows of values: for each arm, for each run, and for each point of a curve."""
 
+from dataclasses import astuple
 from typing import Any
+
+import numpy as np
 
 from lever_grpo.core.estimates import Estimate, mean_if_any
 from lever_grpo.runs.settings_file import FORMAT_VERSION
@@ -9,6 +12,7 @@ from lever_grpo.sweeps.comparison.arms import Arm
 from lever_grpo.sweeps.comparison.curves import VALIDATION, area_difference
 from lever_grpo.sweeps.comparison.table import ArmResult, Comparison
 
+EFFECT_COLUMNS = ("factor", "level", "difference", "low", "high", "answer")
 Record = dict[str, Any]
 Cells = list[dict[str, str]]  # for each arm, the text under each header
 
@@ -19,7 +23,7 @@ def arm_records(comparison: Comparison) -> list[Record]:
         {
             "arm": row.arm.name,
             "seeds": len(row.arm.runs),
-            "metric": comparison.scores.metric,
+            "metric": comparison.scores.key,
             "split": "+".join(comparison.scores.splits),
             **{end: getattr(row.mean, end, None) for end in ("mean", "low", "high")},
             **_columns("difference", row.difference.interval if row.difference else None),
@@ -35,9 +39,43 @@ def arm_records(comparison: Comparison) -> list[Record]:
             "stopped": len(row.arm.lost),
             "curve_area": mean_if_any(comparison.areas[row.arm.name].values()),
             **_columns("curve_area_difference", _area_difference(comparison, row)),
+            "tuned": row.arm.tuned,
+            **comparison.spent(row.arm),
             "format_version": FORMAT_VERSION,
         }
         for row in comparison.rows
+    ]
+
+
+def effect_records(comparison: Comparison) -> list[Record]:
+    """Return each level's effect against its factor's first, and then the clear interactions."""
+    named = [(x.factor, x.level, x.difference, str(x.answer)) for x in comparison.effects]
+    named += [
+        (
+            f"{x.effect.factor}:{x.at.factor}",
+            f"{x.effect.level}:{x.at.level}",
+            x.difference,
+            "interacts",
+        )
+        for x in comparison.interactions
+    ]
+    return [
+        dict(zip(EFFECT_COLUMNS, (factor, level, *astuple(gap.interval), answer), strict=True))
+        for factor, level, gap, answer in named
+    ]
+
+
+def effect_cells(comparison: Comparison) -> Cells:
+    """Return the table of the effects, if there are several factors."""
+    return [
+        {
+            "factor": effect.factor,
+            "level": effect.level,
+            "against": effect.reference,
+            "difference": comparison.scores.format_estimate(effect.difference.interval, True),
+            "reading": effect.answer,
+        }
+        for effect in (comparison.effects if comparison.is_factorial else ())
     ]
 
 
@@ -47,7 +85,7 @@ def seed_records(comparison: Comparison) -> list[Record]:
         {
             "arm": row.arm.name,
             "seed": seed,
-            "metric": comparison.scores.metric,
+            "metric": comparison.scores.key,
             "value": row.seed_means.get(seed),
             "curve_area": comparison.areas[row.arm.name].get(seed),
             "trouble": row.arm.troubles.get(seed, ""),
@@ -62,17 +100,18 @@ def curve_records(comparison: Comparison) -> list[Record]:
     """Return every point of every run's curves."""
     return [
         {"arm": arm, "seed": seed, "curve": curve_title(comparison, name)}
-        | {"step": int(step), "seconds": float(seconds), "value": float(value)}
+        | {"step": int(step), "seconds": seconds, "value": value}
+        | {"samples": samples, "tokens": tokens}
         for arm, by_seed in comparison.curves.items()
         for seed, by_name in by_seed.items()
         for name, curve in by_name.items()
-        for step, seconds, value in zip(curve.steps, curve.seconds, curve.values, strict=True)
+        for step, samples, tokens, seconds, value in np.array([*vars(curve).values()]).T.tolist()
     ]
 
 
 def curve_title(comparison: Comparison, name: str) -> str:
     """Return a curve's name, which for the validation curve gains that of its metric."""
-    return f"{name} {comparison.scores.metric}" if name == VALIDATION else name
+    return f"{name} {comparison.scores.title}" if name == VALIDATION else name
 
 
 def result_cells(comparison: Comparison) -> Cells:
@@ -84,8 +123,9 @@ def result_cells(comparison: Comparison) -> Cells:
         cells.append(
             {
                 "arm": row.arm.name,
+                "tuned to": row.arm.tuned,
                 "seeds": f"{len(row.arm.runs)}{stopped}",
-                scores.metric: scores.format_estimate(row.mean) if row.mean else "",
+                scores.title: scores.format_estimate(row.mean) if row.mean else "",
                 "difference": scores.format_estimate(interval, signed=True) if interval else "",
                 "reading": row.answer,
                 "needs about": statements.needs(row),
@@ -105,6 +145,9 @@ def training_cells(comparison: Comparison) -> Cells:
                 "arm": row.arm.name,
                 "curve area": "" if area is None else scores.format(area),
                 "its difference": scores.format_estimate(gap, signed=True) if gap else "",
+                "tokens": f"{tokens:,.0f}"
+                if (tokens := comparison.spent(row.arm)["tokens"])
+                else "",
                 **{name: "" if x is None else f"{x:.2g}" for name, x in diagnostics.items()},
                 "findings": _finding_codes(row.arm),
             }

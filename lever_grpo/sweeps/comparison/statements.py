@@ -7,10 +7,14 @@ from typing import Any, get_args
 from lever_grpo.core.estimates import is_share
 from lever_grpo.sweeps.comparison.arms import Arm
 from lever_grpo.sweeps.comparison.design import looks
+from lever_grpo.sweeps.comparison.effects import Effect
 from lever_grpo.sweeps.comparison.inference import Answer
 from lever_grpo.sweeps.comparison.table import ArmResult, Comparison
 
 _ROOM = 3  # margins: with less to the end of the score's range, the end is named
+_CLEAR = ("better", "worse")
+_MORE_COMPUTE = 1.25
+_MOST_EXPLAINED = 8
 _SPLIT_NAMES = {"val": "validation", "test": "test"}
 
 
@@ -21,18 +25,18 @@ def verdict(comparison: Comparison) -> str:
     counts = Counter(row.answer for row in others)
     margin = f"{comparison.design.margin:g}{scores.unit}"
     clear = {
-        row.arm.name: row.difference
-        for row in others
-        if row.difference and row.answer in ("better", "worse")
+        row.arm.name: row.difference for row in others if row.difference and row.answer in _CLEAR
     }
-    if not others:
-        sentences = [f"There is one arm, with {scores.metric} {scores.format_estimate(base.mean)}."]
+    if comparison.is_factorial:
+        sentences, others = _factor_verdict(comparison), []
+    elif not others:
+        sentences = [f"There is one arm, with {scores.title} {scores.format_estimate(base.mean)}."]
     elif clear:
-        name, best = max(clear.items(), key=lambda item: item[1].mean)
+        name, best = max(clear.items(), key=lambda item: scores.sign * item[1].mean)
         size = f"{scores.format_estimate(best.interval, signed=True)}{scores.unit}"
-        sentences = [f"{name} is {best.answer} than {base.arm.name}: {size} of {scores.metric}."]
+        sentences = [f"{name} is {best.answer} than {base.arm.name}: {size} of {scores.title}."]
     elif counts["not comparable"] == len(others):
-        sentences = [f"The arms can't be compared: their {scores.metric} is defined differently."]
+        sentences = [f"The arms can't be compared: their {scores.title} is defined differently."]
     elif counts["the same"] == len(others):
         subject = "Every arm" if len(others) > 1 else others[0].arm.name
         sentences = [f"{subject} is the same as {base.arm.name}, within {margin}."]
@@ -45,6 +49,10 @@ def verdict(comparison: Comparison) -> str:
         tally = ", ".join(f"{counts[x]} {x}" for x in answers if counts[x])
         tally = tally.replace("the same", f"the same within {margin}")
         sentences.append(f"Of the {len(others)} arms beside it: {tally}.")
+    if scores.budget:
+        sentences.append(f"All are judged at {scores.budget:,.0f} {scores.at}.")
+    if comparison.tuning:
+        sentences.append(f"Each arm has its own best {' and '.join(comparison.tuning.keys)}.")
     troubled = sum(len(arm.troubles) for arm in comparison.arms)
     if troubled:
         sentences.append(
@@ -54,6 +62,53 @@ def verdict(comparison: Comparison) -> str:
         planned = sum(len(sweep.jobs) for sweep in comparison.sweeps)
         sentences.append(f"{missing} of the {planned} jobs have not run.")
     return " ".join(sentences)
+
+
+def _factor_verdict(comparison: Comparison) -> list[str]:
+    """Say which factors mattered, the one with the largest clear effect first."""
+    scores, by_factor = comparison.scores, dict[str, list[Effect]]()
+    for effect in sorted(
+        comparison.effects, key=lambda x: (x.answer not in _CLEAR, -abs(x.difference.mean))
+    ):
+        by_factor.setdefault(effect.factor, []).append(effect)
+    sentences = []
+    for factor, effects in by_factor.items():
+        top = effects[0]
+        name = f"The learning rate ({factor})" if factor.endswith(".lr") else factor
+        size = f"{scores.format_estimate(top.difference.interval, signed=True)}{scores.unit}"
+        if top.answer in _CLEAR:
+            change = (
+                f"{top.level} is {top.answer} than {top.reference}, at {size} of {scores.title}"
+            )
+            sentences.append(f"{name} mattered: {change}.")
+        elif all(effect.answer == "the same" for effect in effects):
+            margin = f"{comparison.design.margin:g}{scores.unit}"
+            sentences.append(f"{name} did not matter, within {margin}.")
+        else:
+            sentences.append(f"{name} is unresolved, at {size} for {top.level}.")
+    pairs = dict.fromkeys(f"{x.effect.factor} and {x.at.factor}" for x in comparison.interactions)
+    return sentences + [f"{pair} interact." for pair in pairs]
+
+
+def interactions(comparison: Comparison) -> list[str]:
+    """Return a sentence for each interaction, or else one on why there are no effects."""
+    if len(comparison.factors) > 1 and not comparison.grid:
+        return ["The arms are no complete grid with one grader, so no factor's effect is given."]
+    return [
+        f"The effect of {x.effect.factor}={x.effect.level} changes by "
+        f"{comparison.scores.format_estimate(x.difference.interval, signed=True)} when "
+        f"{x.at.factor} goes from {x.at.reference} to {x.at.level}."
+        for x in comparison.interactions
+    ]
+
+
+def caption(comparison: Comparison) -> str:
+    """Return a paper's caption for the main table, which has facts and no advice."""
+    margin = f"The margin is {comparison.design.margin:g}{comparison.scores.unit}."
+    troubles = [_troubles(arm) for arm in comparison.arms if arm.troubles]
+    diverged = [f"Runs of {name} showed divergence." for name in _diverged(comparison)]
+    facts = [*_measure(comparison), margin, *troubles, *diverged, *_biases(comparison)]
+    return " ".join([*facts, *_edges(comparison)])
 
 
 def warnings(comparison: Comparison) -> list[str]:
@@ -70,13 +125,20 @@ def warnings(comparison: Comparison) -> list[str]:
         for sweep in comparison.sweeps
         for arm, seeds in sweep.missing().items()
     ]
-    return [*sentences, *_divergence(comparison), *_lack_of_room(comparison), *_biases(comparison)]
+    if names := _diverged(comparison):
+        sentences.append(
+            f"The doctor warned of divergence in {' and '.join(names)}, as their reports explain. "
+            "Their scores count, but a longer run may not hold them."
+        )
+    sentences += [*_edges(comparison), *_lack_of_room(comparison), *_biases(comparison)]
+    return [*sentences, *_unequal_cost(comparison)]
 
 
 def advice(comparison: Comparison) -> list[str]:
     """Return a sentence for each unresolved arm, on what it lacks."""
     unresolved = [row for row in comparison.rows if row.answer == "unresolved"]
-    sentences = [f"{row.arm.name} is unresolved: {_limit(row)}." for row in unresolved]
+    explained = unresolved if len(unresolved) <= _MOST_EXPLAINED else []  # the table has them all
+    sentences = [f"{row.arm.name} is unresolved: {_limit(row)}." for row in explained]
     if not comparison.design.max_seeds and any("seed" in needs(row) for row in unresolved):
         sentences.append("With sweep.max_seeds=12, a sweep adds seeds to its unresolved arms.")
     if any("examples" in needs(row) for row in unresolved):
@@ -91,14 +153,14 @@ def needs(row: ArmResult) -> str:
     noise = row.difference.noise
     if noise.seeds < 2:
         return "2 more seeds"
-    if (size := row.difference.size_needed()) is None:
+    if (size := row.difference.size_needed) is None:
         return "a wider margin"
     seeds, examples = size[0] - noise.seeds, int(float(f"{size[1] - noise.examples:.2g}"))
     parts = {"more seed": seeds, "more example": examples}
     return " and ".join(_count(count, noun) for noun, count in parts.items() if count)
 
 
-def method(comparison: Comparison) -> list[str]:
+def _measure(comparison: Comparison) -> list[str]:
     """Return the sentences that say what was measured, and what the intervals allow for."""
     scores, design = comparison.scores, comparison.design
     splits = " and ".join(_SPLIT_NAMES[split] for split in scores.splits)
@@ -107,15 +169,37 @@ def method(comparison: Comparison) -> list[str]:
     if design.max_seeds and design.look_count > 1:
         *early, last = looks(design.max_seeds)
         allowed += f" and for looking at {', '.join(map(str, early))} and {last} seeds"
+    noise = "seeds and examples" if scores.allows_for_examples else "seeds alone"
     sentences = [
-        f"This is {scores.metric} on {len(scores.examples):,} {splits} examples. The 95% intervals "
-        f"allow for seeds and examples, and those of differences also for {allowed}.",
-        f"The keys that differ: {', '.join(comparison.keys) or 'none'}.",
+        f"This is {scores.title} on {scores.row_count:,} {splits} examples. The 95% intervals "
+        f"allow for {noise}, and those of differences also for {allowed}."
     ]
+    if scores.sign < 0:
+        sentences.append("Less is better.")
+    if scores.budget:
+        budget = f"{scores.budget:,.0f} {scores.at}"
+        sentences.append(f"Each run is judged at {budget}, between its two nearest validations.")
+    if comparison.tuning:
+        keys = " and ".join(comparison.tuning.keys)
+        sentences.append(f"Each arm's {keys} was chosen on the validation examples.")
+    return sentences
+
+
+def method(comparison: Comparison) -> list[str]:
+    """Return the sentences on what was measured, what differs, and where the runs began."""
+    scores = comparison.scores
+    sentences = _measure(comparison)
+    if not scores.known_direction:
+        sentences.append(f"More {scores.metric} is taken to be better. If not, give --mode min.")
+    sentences.append(f"The keys that differ: {', '.join(comparison.keys) or 'none'}.")
     if levels := comparison.reference_levels:
         listed = ", ".join(f"{name} {scores.format(level)}" for name, level in levels.items())
         sentences.append(f"On the same examples: {listed}.")
-    if len(comparison.arms) > 1 and not any(comparison.areas.values()):
+    if (
+        len(comparison.arms) > 1
+        and comparison.runs[0].validations
+        and not any(comparison.areas.values())
+    ):
         sentences.append("No validation curve has a point between its ends. Lower grpo.eval_every.")
     return sentences
 
@@ -128,7 +212,8 @@ def _how_to_get_examples(comparison: Comparison) -> str:
     ways = {
         "data.max_test=null takes every test row.": is_capped,
         "Give data.test more rows.": not is_capped,
-        "checkpoint.metric=last lets the validation rows count too.": scores.val_has_chosen,
+        "checkpoint.metric=last lets the validation rows count too.": scores.val_has_chosen
+        and not comparison.tuning,
         "eval.samples=8 scores each row with less noise.": "@" not in scores.metric,
     }
     return " ".join(filter(ways.get, ways))
@@ -158,17 +243,29 @@ def _troubles(arm: Arm) -> str:
     return f"In {arm.name}, {listed}.{counted}"
 
 
-def _divergence(comparison: Comparison) -> Iterator[str]:
-    """Yield a sentence if runs were warned of divergence, and finished all the same."""
-    if names := [
+def _diverged(comparison: Comparison) -> list[str]:
+    """Return the arms whose runs were warned of divergence, and finished all the same."""
+    return [
         arm.name
         for arm in comparison.arms
         if any("diverged" in run.finding_codes for run in arm.runs.values())
-    ]:
-        yield (
-            f"The doctor warned of divergence in {' and '.join(names)}, as their reports explain. "
-            "Their scores count, but a longer run may not hold them."
-        )
+    ]
+
+
+def _edges(comparison: Comparison) -> list[str]:
+    return comparison.tuning.edges() if comparison.tuning else []
+
+
+def _unequal_cost(comparison: Comparison) -> Iterator[str]:
+    """Yield a sentence for each better arm whose gain may be more compute in disguise."""
+    base = comparison.spent(comparison.arms[0])["tokens"]
+    for row in comparison.rows if base and not comparison.scores.at else ():
+        ratio = (comparison.spent(row.arm)["tokens"] or 0) / (base or 1)
+        if row.answer == "better" and ratio > _MORE_COMPUTE:
+            yield (
+                f"{row.arm.name} sampled {ratio:.1f} times the baseline's tokens. "
+                "compare --at tokens judges them at equal cost."
+            )
 
 
 def _lack_of_room(comparison: Comparison) -> Iterator[str]:

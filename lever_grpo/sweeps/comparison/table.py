@@ -1,7 +1,7 @@
 """Comparing each arm with the baseline arm."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
 from typing import Literal
@@ -11,24 +11,26 @@ import numpy as np
 from lever_grpo.config.schema import Sweep
 from lever_grpo.core.estimates import Estimate, mean_if_any
 from lever_grpo.errors import UserError
-from lever_grpo.sweeps.comparison.arms import (
-    Arm,
-    Run,
-    differing_keys,
-    finished_runs,
-    group_into_arms,
-)
-from lever_grpo.sweeps.comparison.curves import VALIDATION, Curve, curve_areas, curves_of
+from lever_grpo.sweeps.comparison.arms import Arm, arranged, group_into_arms
+from lever_grpo.sweeps.comparison.curves import AXES, VALIDATION, Curve, curve_areas, curves_of
 from lever_grpo.sweeps.comparison.design import Design
+from lever_grpo.sweeps.comparison.effects import Effect, Grid, Interaction
 from lever_grpo.sweeps.comparison.inference import (
     Answer,
     Difference,
     differences,
     estimate_mean,
+    guarded,
     paired_seeds,
 )
+from lever_grpo.sweeps.comparison.names import LAST_RESORTS, differing_keys, factor_keys, typed_key
+from lever_grpo.sweeps.comparison.options import Options
+from lever_grpo.sweeps.comparison.runs import Run, finished_runs
 from lever_grpo.sweeps.comparison.scores import HeldOutScores
+from lever_grpo.sweeps.comparison.tuning import Tuning
 from lever_grpo.sweeps.record import SweepRecord
+
+_NO_OPTIONS = Options()
 
 
 @dataclass(frozen=True)
@@ -49,19 +51,13 @@ class ArmResult:
 
     @property
     def answer(self) -> Answer | Literal["baseline", "not comparable"]:
-        """The arm's answer, unless leaving out the lost runs may have brought it about.
-
-        The runs that were not lost flatter their arm. So an arm that lost any can only be found
-        worse, and against such a baseline an arm can only be found better.
-        """
+        """The arm's answer, with the doubt that lost runs cast on it."""
         if self.arm is self.baseline:
             return "baseline"
         if not self.is_comparable:
             return "not comparable"
         answer = self.difference.answer if self.difference else "unresolved"
-        if (self.arm.lost and answer != "worse") or (self.baseline.lost and answer != "better"):
-            return "unresolved"
-        return answer
+        return guarded(answer, bool(self.arm.lost), bool(self.baseline.lost))
 
 
 class Comparison:
@@ -75,21 +71,87 @@ class Comparison:
         self,
         runs: Sequence[Run],
         settings: Sweep,
-        set_name: str | None = None,
+        options: Options = _NO_OPTIONS,
         sweeps: Sequence[SweepRecord] = (),
     ) -> None:
         self.excluded = {run.path: run.exclusion_reason for run in runs if run.exclusion_reason}
         self.runs = finished_runs(runs)
         ended = [run for run in runs if not run.exclusion_reason or run.is_lost]
         self.keys = differing_keys([run.flat_config for run in ended])
-        self.scores = HeldOutScores(self.runs, settings.split, settings.metric, set_name)
-        arms = group_into_arms(ended, self.scores.grader_of)
-        self.arms, self.sweeps = _baseline_first(arms, settings.baseline), sweeps
+        self.options, self.sweeps = options, sweeps
+        if settings.tune and (settings.split == "val" or options.at):
+            raise UserError("Tuning chooses by the validation rows, so they can't also judge.")
+        split = "test" if settings.tune else settings.split
+        self.scores = scores = HeldOutScores(self.runs, split, settings.metric, options)
+        self.all_arms = arms = group_into_arms(ended, scores.grader_of)
         planned = ({arm for arm, _ in sweep.jobs.values()} for sweep in sweeps)
-        arm_count = max(map(len, [arms, *planned]))
-        margin = settings.margin * self.scores.scale / 100
-        self.design = Design(margin, arm_count - 1, settings.max_seeds)
+        arm_count, candidates = max(map(len, [arms, *planned])), 1
+        self.tuning: Tuning | None = None
+        if settings.tune:
+            whole_val = replace(options, set_name=None, task=scores.task)
+            val = HeldOutScores(self.runs, "val", scores.metric, whole_val)
+            self.tuning = Tuning(arms, settings.tune, val)
+            arms = self.tuning.arms
+            arm_count, candidates = len(arms), max(map(len, self.tuning.candidates.values()))
+        self.arms = arranged(arms, options.renamed, options.order, settings.baseline)
+        margin = settings.margin * scores.point
+        self.design = Design(margin, arm_count - 1, settings.max_seeds, scores.sign, candidates)
+        self._tables = {
+            arm.name: {seed: scores.of(run) for seed, run in arm.runs.items()} for arm in self.arms
+        }
         self.rows = self._compare()
+
+    @cached_property
+    def factors(self) -> list[str]:
+        """The keys that tell the arms apart."""
+        keys = factor_keys([arm.settings for arm in self.arms])
+        return [key for key in keys if key not in LAST_RESORTS]
+
+    @cached_property
+    def grid(self) -> Grid | None:
+        """The arms as a grid of their factors, if they are a complete one."""
+        cells = {tuple(str(x.settings.get(key)) for key in self.factors): x for x in self.arms}
+        if not self.factors or len(cells) < len(self.arms) or len(self._graders(*self.arms)) > 1:
+            return None
+        tables = {cell: self._tables[arm.name] for cell, arm in cells.items()}
+        lost = [cell for cell, arm in cells.items() if arm.lost]
+        grid = Grid(
+            [*map(typed_key, self.factors)], tables, self.design, self.scores.possible, lost
+        )
+        return grid if grid.is_complete else None
+
+    @cached_property
+    def effects(self) -> list[Effect]:
+        """The effects of the factors. Those of a single one are its arms' own differences."""
+        if len(self.factors) != 1:
+            return self.grid.effects() if self.grid else []
+        [key], (base, *others) = self.factors, self.rows
+        reference = str(base.arm.settings.get(key))
+        return [
+            Effect(typed_key(key), str(row.arm.settings.get(key)), reference, difference, answer)
+            for row in others
+            if (difference := row.difference)
+            for answer in [guarded(difference.answer, bool(row.arm.lost), bool(base.arm.lost))]
+        ]
+
+    @property
+    def is_factorial(self) -> bool:
+        """Whether there are effects of several factors, which then say more than the arms do."""
+        return len(self.factors) > 1 and self.grid is not None
+
+    @cached_property
+    def interactions(self) -> list[Interaction]:
+        """The interactions between two factors that are more than noise."""
+        return self.grid.interactions(self.effects) if self.grid else []
+
+    @cached_property
+    def second_scores(self) -> HeldOutScores | None:
+        """The scores of the metric that is plotted against the first, if there is one."""
+        if not self.options.against:
+            return None
+        splits = self.scores.splits
+        options = replace(self.options, mode=None)
+        return HeldOutScores(self.runs, None if splits[1:] else splits[0], options.against, options)
 
     @cached_property
     def reference_levels(self) -> dict[str, float]:
@@ -115,6 +177,11 @@ class Comparison:
         areas = curve_areas([self.finished_curves(arm, VALIDATION) for arm in self.arms])
         return {arm.name: by_seed for arm, by_seed in zip(self.arms, areas, strict=True)}
 
+    def spent(self, arm: Arm) -> dict[str, float | None]:
+        """Return the mean samples, tokens and seconds that GRPO spent in an arm's finished runs."""
+        runs = [run for run in arm.runs.values() if run.grpo_steps]
+        return {x: mean_if_any(max(run.spent(x).values()) for run in runs) for x in AXES[1:]}
+
     def diagnostics(self, arm: Arm) -> dict[str, float | None]:
         """Return how much GRPO had to learn from and changed, over an arm's finished runs."""
         runs, base = arm.runs.values(), self.arms[0].runs
@@ -137,10 +204,7 @@ class Comparison:
 
     def _compare(self) -> list[ArmResult]:
         possible, baseline, rows = self.scores.possible, self.arms[0], []
-        tables = {
-            arm.name: {seed: self.scores.of(run) for seed, run in arm.runs.items()}
-            for arm in self.arms
-        }
+        tables = self._tables
         alike = [arm for arm in self.arms if len(self._graders(baseline, arm)) < 2]
         others = {arm.name: tables[arm.name] for arm in alike[1:] if arm.runs}
         found = differences(tables[baseline.name], [*others.values()], self.design, possible)
@@ -154,11 +218,3 @@ class Comparison:
 
     def _graders(self, *arms: Arm) -> set[str | None]:
         return {self.scores.grader_of(run) for arm in arms for run in arm.runs.values()} - {None}
-
-
-def _baseline_first(arms: list[Arm], name: str | None) -> list[Arm]:
-    """Move the arm called `name` to the front, or with no name the first that has finished."""
-    names = [arm.name for arm in arms if arm.runs]
-    if name is not None and name not in names:
-        raise UserError(f"The baseline {name} is not one of the finished arms: {'; '.join(names)}.")
-    return sorted(arms, key=lambda arm: arm.name != (name or names[0]))

@@ -1,0 +1,40 @@
+"""The command `status`."""
+
+import json
+import os
+
+import pytest
+
+from lever_grpo.runs.folder import RunFolder
+from lever_grpo.sweeps.listing import status_table
+from tests.support.commands import refusal
+from tests.support.planted_runs import write_arm
+
+
+@pytest.fixture
+def sweep(tmp_path):
+    """A sweep of four jobs: one took 100 s, one has 30 steps of 2 s left, and two have not begun."""
+    folder = tmp_path / "multirun" / "s"
+    write_arm(folder, "a", [60, 60])
+    (folder / "multirun.yaml").touch()
+    (folder / "sweep.json").write_text(json.dumps({"jobs": dict.fromkeys("abcd")}))
+    for name, seconds in {"config.yaml": 1000, "summary.json": 1100}.items():
+        os.utime(folder / "a,seed=0" / name, (seconds, seconds))
+    unfinished = RunFolder(folder / "a,seed=1")
+    unfinished.forget_summary()
+    unfinished.write_progress("grpo", 50)
+    return folder
+
+
+def test_a_sweep_and_its_jobs_have_their_state_and_time_left(sweep, tmp_path):
+    with RunFolder(sweep / "a,seed=1").locked():
+        _, whole, finished, running = status_table([sweep])
+    assert whole[1:] == ["running", "jobs: 1 finished, 1 running, 2 waiting", "0:04:20"]
+    assert finished[1:] == ["finished", "grpo: test accuracy 60.0", ""]
+    assert running[1:] == ["running", "GRPO step 20 of 50", "0:01:00"]
+    assert [row[:2] for row in status_table([tmp_path])[1:]] == [[str(sweep), "interrupted"]]
+
+
+def test_a_folder_of_other_files_has_no_runs(tmp_path):
+    (tmp_path / "config.yaml").write_text("mine: 1")
+    assert "There are no runs or sweeps" in refusal("status", tmp_path)
