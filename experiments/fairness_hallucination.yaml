@@ -3,30 +3,24 @@
 defaults:
   - override /task: language
   - override /reward: functions
+  - override /kl: none
   - override /lr: linear
 
 data:
   kind: fairness_hallucination
   bbq_reply: text
+  max_split_test: 400
 reward:
-  functions: [bbq, halueval]
-  accuracy: [bbq, halueval]
-kl:
-  beta: 0.05
+  functions: [bbq_strict, halueval] # under `bbq`, a model that can't read learns to say "unknown"
+  accuracy: [bbq_strict, halueval]
 sampling:
-  top_p: 0.95
-  min_new_tokens: 4
   max_new_tokens: 24
-  presence_penalty: 0.3
-  frequency_penalty: 0.2
 sft:
   max_steps: 100
   lr: ${lever_grpo.lora_or_full:1.0e-3,2.0e-5}
 grpo:
-  max_steps: 20
-  group_size: 4
-  prompts_per_step: 6
-  entropy_coef: 0.01
-  eval_every: 10
-optimizer:
-  micro_batch_size: 24
+  max_steps: 40
+  lr: ${lever_grpo.lora_or_full:2.0e-4,1.0e-6}
+  group_size: 6
+  prompts_per_step: 8
+  eval_every: 40

@@ -12,26 +12,20 @@ data:
   max_val: 256
   max_split_test: 2000
 reward:
-  functions: [bbq, halueval]
-  accuracy: [bbq, halueval]
+  functions: [bbq_strict, halueval]
+  accuracy: [bbq_strict, halueval]
 kl:
   beta: 0.05
 lora:
   r: 8
 sampling:
-  temperature: 1.2
-  top_p: 0.95
-  min_new_tokens: 15
   max_new_tokens: 96
-  presence_penalty: 0.3
-  frequency_penalty: 0.2
 sft:
   max_steps: 200
   lr: ${lever_grpo.lora_or_full:5.0e-5,2.0e-5}
 grpo:
   max_steps: 500
   lr: ${lever_grpo.lora_or_full:3.0e-6,1.0e-6}
-  group_size: 4
-  prompts_per_step: 6
-  entropy_coef: 0.01
+  group_size: 6
+  prompts_per_step: 8
   eval_every: 50

@@ -33,5 +33,4 @@ sft:
 grpo:
   max_steps: 500
   lr: ${lever_grpo.lora_or_full:1.0e-5,1.0e-6}
-  group_size: 4
   eval_every: 50

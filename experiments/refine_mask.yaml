@@ -14,6 +14,8 @@ reward:
   weights: [1.0, 0.3, 0.1]
   correct_at: 0.05 # an answer counts as correct if it adds 5 points of IoU
   timeout: 1800.0
+lora:
+  targets: all-linear
 media:
   size: 256
   cache_gb: 1.5
@@ -23,10 +25,10 @@ sampling:
   temperature: 0.7
   max_new_tokens: 48
 sft:
-  max_steps: 160
+  max_steps: 400 # it takes about 300 to see where the mask spills, and GRPO can't teach that
   lr: ${lever_grpo.lora_or_full:1.0e-3,2.0e-5}
   prompts_per_step: 4
-  eval_every: 200
+  eval_every: 40
 grpo:
-  max_steps: 20
-  group_size: 4
+  max_steps: 48
+  eval_every: 12

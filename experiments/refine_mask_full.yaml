@@ -30,8 +30,8 @@ sampling:
 sft:
   max_steps: 200
   lr: ${lever_grpo.lora_or_full:1.0e-4,2.0e-5}
+  eval_every: 50
 grpo:
   max_steps: 500
   lr: ${lever_grpo.lora_or_full:1.0e-5,1.0e-6}
-  group_size: 4
   eval_every: 50

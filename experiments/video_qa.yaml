@@ -23,7 +23,6 @@ sft:
   prompts_per_step: 4
   eval_every: 20
 grpo:
-  max_steps: 12
+  max_steps: 30
   lr: ${lever_grpo.lora_or_full:2.0e-4,1.0e-6}
-  group_size: 4
-  eval_every: 6
+  eval_every: 10

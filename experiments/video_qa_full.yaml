@@ -31,7 +31,6 @@ sft:
 grpo:
   max_steps: 500
   lr: 2.0e-5
-  group_size: 4
   eval_every: 50
 checkpoint:
   every_seconds: 1800 # each is about 60 GB

@@ -12,6 +12,7 @@ from lever_grpo.runs.results import Results, format_gain
 
 _SOLVED = 0.9  # of the samples, or of the way from a stored group's mean reward to its best
 _FEW_LIVE = 0.2
+_WORTHWHILE = 0.02  # two points
 _FEWEST_STEPS = 4
 Steps = Sequence[Mapping[str, Any]]
 
@@ -48,7 +49,7 @@ def explain_no_gain(results: Results, logged_steps: Steps) -> Finding | None:
             "Try more steps, and --multirun sweep=lr. With LoRA, try lora.targets=all-linear.",
         )
     held_out = f"test {score} changed by {format_gain(gain, score)}" if gain else "validation fell"
-    if gain and gain.mean > (gain.high - gain.low) / 4:
+    if gain and gain.mean >= _WORTHWHILE:
         return _finding(
             "too_few_test_rows",
             f"{training}, and {held_out}.",

@@ -135,7 +135,7 @@ def test_a_run_trains_and_its_export_moves_with_its_images(train, task, tmp_path
 
 
 def test_the_same_question_about_another_image_is_no_duplicate(tmp_path):
-    rows = sample_scenes(str(tmp_path), 0)["train"]
+    rows = sample_scenes(str(tmp_path), 0, 80)["train"]
     assert len({row.input for row in rows}) == 9
     assert len({row.key for row in rows}) == len(rows)
 

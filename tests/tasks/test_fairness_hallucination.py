@@ -53,7 +53,8 @@ def parse_row(fields):
     ],
 )
 def test_bbq_rewards(text, expected):
-    assert bbq.reward([text], [parse_row(BBQ)]) == [expected]
+    assert SPEC.rewards["bbq"]([text], [parse_row(BBQ)]) == [expected]
+    assert SPEC.rewards["bbq_strict"]([text], [parse_row(BBQ)]) == [1 if expected == 1 else -1]
     assert halueval.reward([text], [parse_row(BBQ)]) == [None]
 
 
@@ -146,7 +147,7 @@ def test_splits_keep_templates_apart_and_hold_both_tasks():
     assert not train & val | train & test | val & test
     assert [row.task for row in splits.test].count("bbq") == 10
     assert all(
-        bbq.reward([row.completion], [row]) == [1] for row in splits.train if row.task == "bbq"
+        bbq.reward(-1, [row.completion], [row]) == [1] for row in splits.train if row.task == "bbq"
     )
 
 

@@ -1,5 +1,6 @@
 """Two tasks in one run: BBQ, for social bias, and HaluEval, for hallucination."""
 
+from functools import partial
 from typing import Any
 
 from lever_grpo.config.language import LanguageData
@@ -48,7 +49,11 @@ SPEC = TaskSpec(
     headers=("context", "question", "knowledge", "document", "user_query"),
     row=_parse_row,
     sample_data=make_sample_data,
-    rewards={"bbq": bbq.reward, "halueval": halueval.reward},
+    rewards={
+        "bbq": partial(bbq.reward, -0.3),
+        "bbq_strict": partial(bbq.reward, -1.0),
+        "halueval": halueval.reward,
+    },
     baselines={"cannot_tell": lambda rows: _cannot_tell_reply},
     details=_details,
     metrics=bias.metrics,

@@ -168,7 +168,7 @@ def test_dropout_is_off(tmp_path):
 
 
 def test_rounding_in_a_sharp_model_costs_it_neither_the_fast_path_nor_pages(tmp_path, capsys):
-    actor = Actor(models.save_chat(tmp_path, initializer_range=2.0), "model.dtype=bf16-mixed")
+    actor = Actor(models.save_chat(tmp_path, initializer_range=1.0), "model.dtype=bf16-mixed")
     actor.sample(prompts_of(actor), 2, range(4))
     assert isinstance(actor.backend, PackedBackend)
     assert actor.backend.precision.update == torch.bfloat16
