@@ -67,7 +67,7 @@ def _differences(comparison: Comparison) -> Figure:
     """Draw each seed's score, and beside that each arm's difference from the baseline."""
     labels = [_label(arm.name) for arm in comparison.arms]
     lines = max(label.count("\n") + 1 for label in labels)
-    height = 1.1 + len(labels) * (0.12 + 0.11 * lines)
+    height = 0.9 + len(labels) * (0.12 + 0.11 * lines)
     figure = Figure((_WIDTH, height), layout="constrained")
     panels = figure.subplots(1, min(len(labels), 2), sharey=True, squeeze=False)[0]
     panels[0].set_yticks(range(len(labels)), labels)
@@ -137,12 +137,12 @@ def _draw_intervals(panel: Axes, comparison: Comparison) -> None:
 
 def _validation(comparison: Comparison) -> Figure | None:
     cost = comparison.options.at if comparison.options.at == "samples" else "tokens"
-    return _curves(comparison, [(VALIDATION, x) for x in ("steps", cost, "seconds")], height=2.3)
+    return _curves(comparison, [(VALIDATION, x) for x in ("steps", cost, "seconds")], height=2.1)
 
 
 def _training(comparison: Comparison) -> Figure | None:
     x = comparison.options.at or "steps"
-    return _curves(comparison, [(name, x) for name in TRAINING_CURVES], height=1.7)
+    return _curves(comparison, [(name, x) for name in TRAINING_CURVES], height=1.5)
 
 
 def _curves(
@@ -154,7 +154,7 @@ def _curves(
     if not columns:
         return None
     styles = _styles(comparison)
-    figure = Figure((_WIDTH, height + 0.08 * len(styles)), layout="constrained")
+    figure = Figure((_WIDTH, height), layout="constrained")
     panels = figure.subplots(1, len(columns), squeeze=False)[0]
     for panel, (name, x) in zip(panels, columns, strict=True):
         _draw_curves(panel, comparison, styles, name, x)
@@ -235,10 +235,12 @@ def _heat_map(comparison: Comparison) -> Figure | None:
 
 
 def _add_legend(figure: Figure, handles: list[Line2D], labels: list[str]) -> None:
-    """Put a legend above the figure, in as many columns as its width has room for."""
+    """Add room for a legend above the figure, in as many columns as its width has room for."""
     for columns in range(min(len(labels), 5), 0, -1):
         legend = figure.legend(handles, labels, loc="outside upper center", ncols=columns)
-        if columns == 1 or legend.get_window_extent().width < 0.97 * _WIDTH * figure.dpi:
+        extent = legend.get_window_extent()
+        if columns == 1 or extent.width < 0.97 * _WIDTH * figure.dpi:
+            figure.set_figheight(figure.get_figheight() + extent.height / figure.dpi)
             return
         legend.remove()
 

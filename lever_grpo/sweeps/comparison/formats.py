@@ -56,7 +56,8 @@ def to_latex(cells: Cells, caption: str) -> str:
         " & ".join(map(escape, row)) + r" \\" for row in [cells[0], *(x.values() for x in cells)]
     )
     is_long = any(len(next(iter(row.values()))) > _LONGEST_UNWRAPPED for row in cells)
-    first_column = r"p{0.25\linewidth}" if is_long else "l"
+    share = 0.37 if len(cells[0]) <= 5 else 0.2  # of the line, that the other columns leave
+    first_column = rf"p{{{share}\linewidth}}" if is_long else "l"
     lines = [
         r"% It needs \usepackage{booktabs}.",
         r"\begin{table}",

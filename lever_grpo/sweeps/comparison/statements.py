@@ -257,15 +257,18 @@ def _edges(comparison: Comparison) -> list[str]:
 
 
 def _unequal_cost(comparison: Comparison) -> Iterator[str]:
-    """Yield a sentence for each better arm whose gain may be more compute in disguise."""
+    """Yield a sentence if a better arm's gain may be more compute in disguise."""
     base = comparison.spent(comparison.arms[0])["tokens"]
-    for row in comparison.rows if base and not comparison.scores.at else ():
-        ratio = (comparison.spent(row.arm)["tokens"] or 0) / (base or 1)
-        if row.answer == "better" and ratio > _MORE_COMPUTE:
-            yield (
-                f"{row.arm.name} sampled {ratio:.1f} times the baseline's tokens. "
-                "compare --at tokens judges them at equal cost."
-            )
+    if not base or comparison.scores.at:
+        return
+    better = (row.arm for row in comparison.rows if row.answer == "better")
+    ratios = {arm.name: (comparison.spent(arm)["tokens"] or 0) / base for arm in better}
+    if costly := [name for name, ratio in ratios.items() if ratio > _MORE_COMPUTE]:
+        who = costly[0] if len(costly) == 1 else f"{len(costly)} of the better arms"
+        yield (
+            f"{who} sampled {'up to ' * (len(costly) > 1)}{max(ratios.values()):.1f} times the "
+            "baseline's tokens. compare --at tokens judges all at equal cost."
+        )
 
 
 def _lack_of_room(comparison: Comparison) -> Iterator[str]:

@@ -1,13 +1,15 @@
 """The fast path against the plain one, and the plain one against the model alone."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
 from lever_grpo.core.rollouts import Rollout
+from lever_grpo.engine.local import decoder_choice
 from lever_grpo.models import tuning
-from lever_grpo.policies.language import head
+from lever_grpo.policies.language import backend_choice, head
 from lever_grpo.policies.language.hf_backend import HFBackend
 from lever_grpo.policies.language.packed_backend import PackedBackend
 from tests.support import models
@@ -167,9 +169,13 @@ def test_dropout_is_off(tmp_path):
     )
 
 
-def test_rounding_in_a_sharp_model_costs_it_neither_the_fast_path_nor_pages(tmp_path, capsys):
-    actor = Actor(models.save_chat(tmp_path, initializer_range=1.0), "model.dtype=bf16-mixed")
-    actor.sample(prompts_of(actor), 2, range(4))
+def test_mixed_precisions_rounding_costs_neither_the_fast_path_nor_pages(chat_model, capsys):
+    with (
+        mock.patch.object(backend_choice, "tolerance_for", return_value=1e-5),
+        mock.patch.object(decoder_choice, "tolerance_for", return_value=1e-5),
+    ):
+        actor = Actor(chat_model, "model.dtype=bf16-mixed")
+        actor.sample(prompts_of(actor), 2, range(4))
     assert isinstance(actor.backend, PackedBackend)
     assert actor.backend.precision.update == torch.bfloat16
     assert "more slowly" not in capsys.readouterr().err
