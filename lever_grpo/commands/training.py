@@ -82,16 +82,17 @@ class Training:
                 console.say(f"To go on from what is saved: resume={self.folder.path}")
             raise
         no_gain = ranks.on_rank_zero(self._explain_no_gain)
-        ranks.on_all(lambda: self._write_summary("finished", no_gain=no_gain and asdict(no_gain)))
+        ranks.on_all(lambda: self._write_summary("finished", no_gain=[*map(asdict, no_gain)]))
         if ranks.rank() == 0:
             self.results.show()
-            if no_gain:
-                console.show(f"Why GRPO shows no gain ({no_gain.code}): {no_gain.message}")
+            for reason in no_gain:
+                where = f" on {reason.topic}" if reason.topic else ""
+                console.show(f"Why GRPO shows no gain{where} ({reason.code}): {reason.message}")
             console.say(f"The run is in {self.folder.path}. Open report.html there.")
 
-    def _explain_no_gain(self) -> Finding | None:
+    def _explain_no_gain(self) -> list[Finding]:
         is_wanted = self.config.doctor.enabled and "grpo" in self.results.stages
-        return explain_no_gain(self.results, self.folder.logged_steps()) if is_wanted else None
+        return explain_no_gain(self.results, self.folder.logged_steps()) if is_wanted else []
 
     @contextlib.contextmanager
     def _explaining_out_of_memory(self) -> Iterator[None]:

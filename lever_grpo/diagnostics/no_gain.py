@@ -1,12 +1,13 @@
 """The likeliest reason why GRPO showed no gain on the test data, read from its own steps."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
 import scipy
 
-from lever_grpo.core.estimates import mean_if_any
+from lever_grpo.core.estimates import Estimate, mean_if_any
 from lever_grpo.diagnostics.finding import Finding
 from lever_grpo.runs.results import Results, format_gain
 
@@ -17,11 +18,30 @@ _FEWEST_STEPS = 4
 Steps = Sequence[Mapping[str, Any]]
 
 
-def explain_no_gain(results: Results, logged_steps: Steps) -> Finding | None:
-    """Say why a finished run's GRPO has no gain beyond noise, or return None if it has one."""
-    score = results.main_score
-    gain = results.gain(score)
-    steps = [x for x in logged_steps if x["stage"] == "grpo" and x["reward/mean"] is not None]
+def explain_no_gain(results: Results, logged_steps: Steps) -> list[Finding]:
+    """Say why a finished run's GRPO has no gain beyond noise, for each task of a mix."""
+    score, steps = results.main_score, [x for x in logged_steps if x["stage"] == "grpo"]
+    by_task = {"": (results.gain(score), steps)}
+    if results.task_gains():
+        by_task = {
+            task: (gain, [_of_task(step, task) for step in steps])
+            for task, gain in results.task_gains().items()
+        }
+    found = ((task, _explain(score, *evidence)) for task, evidence in by_task.items())
+    return [replace(finding, topic=task) for task, finding in found if finding]
+
+
+def _of_task(step: Mapping[str, Any], task: str) -> dict[str, Any]:
+    """Return a step's metrics, with those of one task in the place of the overall ones."""
+    prefix = f"task/{task}/"
+    own = {key.removeprefix(prefix): x for key, x in step.items() if key.startswith(prefix)}
+    return {"online": step.get("online"), **own}
+
+
+def _explain(score: str, gain: Estimate | None, steps: Steps) -> Finding | None:
+    steps = [step for step in steps if step.get("reward/mean") is not None]
+    if not steps or not (steps[0].get("online") or "reward/expected" in steps[0]):
+        return None  # the stored groups' own rewards never change
     if (gain and gain.low > 0) or len(steps) < _FEWEST_STEPS:
         return None
     if learned := _already_learned(steps[: max(len(steps) // 4, 2)]):
@@ -44,9 +64,9 @@ def explain_no_gain(results: Results, logged_steps: Steps) -> Finding | None:
         return _finding(
             "not_learning",
             f"{training}, which is no rise beyond noise.",
-            "GRPO has not improved even on its own rows: it had too few samples, steps of the "
+            "Even on its own rows GRPO has gained little: it had too few samples, steps of the "
             "wrong size, or too few weights to train.",
-            "Try more steps, and --multirun sweep=lr. With LoRA, try lora.targets=all-linear.",
+            "Try more steps, other learning rates with --multirun sweep=lr, or more weights.",
         )
     held_out = f"test {score} changed by {format_gain(gain, score)}" if gain else "validation fell"
     if gain and gain.mean >= _WORTHWHILE:

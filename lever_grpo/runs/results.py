@@ -120,13 +120,16 @@ class Results:
         return {name: gain for name in tasks if (gain := self.gain(self.main_score, name))}
 
     def task_verdicts(self) -> list[str]:
-        """Return a sentence on what GRPO did for each task of a mix."""
+        """Return a sentence on what GRPO did for each task of a mix, and the task's remarks."""
         score = self.main_score
-        return [
+        sentences = [
             f"On {name}, GRPO changed test {score} by {format_gain(gain, score)}: "
             f"{'more than' if gain.is_significant else 'within'} noise."
             for name, gain in self.task_gains().items()
         ]
+        if self.task and "grpo" in self.test:
+            sentences += self.task.remarks(self.test["grpo"])
+        return sentences
 
     def verdict(self) -> list[str]:
         """Return sentences on the stages that validation undid, and on GRPO's change in scores."""

@@ -114,6 +114,10 @@ class Task(ABC, Generic[E]):
         """The names of the data sources that the training examples belong to."""
         return sorted({example.task for example in self.train})
 
+    def remarks(self, predictions: Sequence[Prediction]) -> list[str]:
+        """Return what the task itself has to say of a policy's test results, in sentences."""
+        return []
+
     def probes(self) -> list[E]:
         """Return a few training examples for the doctor to try the policy on before training."""
         return list(self.train[:2])

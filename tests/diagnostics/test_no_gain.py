@@ -41,12 +41,12 @@ def steps(rewards, **metrics):
     ],
 )
 def test_each_cause_is_told_from_the_others(after, logged, code):
-    assert getattr(explain_no_gain(results(50, after), logged), "code", None) == code
+    assert [x.code for x in explain_no_gain(results(50, after), logged)] == [code] * bool(code)
 
 
 @pytest.mark.slow
 def test_the_report_and_the_terminal_give_the_reason(train, chat_task, capsys):
     run = train(*chat_task, "grpo.lr=1e-7", "grpo.max_steps=6")
-    assert run.summary["no_gain"]["code"] == "not_learning"
-    assert "Why: not_learning" in (run.path / "report.html").read_text()
+    assert run.summary["no_gain"][0]["code"] == "not_learning"
+    assert "Why there is no gain: not_learning" in (run.path / "report.html").read_text()
     assert "Why GRPO shows no gain (not_learning)" in capsys.readouterr().out

@@ -48,6 +48,7 @@ def test_a_task_that_stays_at_zero_is_named_in_the_verdict(train, chat_task, tmp
     run = train(*mixed, f"reward.functions=[{tmp_path}/own.py:only_a]", "grpo.max_steps=16")
     text = Page(run.path).text
     assert "GRPO helped, but shows no gain on b: test accuracy" in text
+    assert "Why there is no gain on b: dead_groups" in text
     assert re.search(r"On a, GRPO changed test accuracy by \+.*more than noise", text)
     for phrase in ("Task b, 12 examples", "Entropy, by task", "Length, by task", "It trains"):
         assert phrase in text

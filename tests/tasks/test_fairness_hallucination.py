@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from lever_grpo.core.rollouts import Prediction
 from lever_grpo.data.records import Record
 from lever_grpo.data.splits import make_splits
 from lever_grpo.tasks.fairness_hallucination import SPEC, bbq, bias, halueval
@@ -183,3 +184,13 @@ def test_both_tasks_are_in_every_step_and_the_baseline_stands_beside_them(train,
         baseline[f"bbq/{k}"] for k in ("ambig/accuracy", "disambig/accuracy", "ambig/bias")
     ] == [1, 0, 0]
     assert "bbq/Age/disambig/bias" in run.summary["eval"]["grpo"]
+
+
+@pytest.mark.parametrize(("right", "is_guessing"), [(52, True), (85, False)])
+def test_a_policy_that_guesses_between_the_two_people_is_called_out(right, is_guessing):
+    answer = {"context_condition": "disambig", "label": 0, "unknown": 2}
+    choices = [0] * right + [1] * (100 - right) + [2] * 50
+    predictions = [
+        Prediction(i, "bbq", [], {}, answer | {"choice": x}) for i, x in enumerate(choices)
+    ]
+    assert (f"right {right}% of the time" in "".join(bias.remarks(predictions))) == is_guessing

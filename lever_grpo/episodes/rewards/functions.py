@@ -36,8 +36,7 @@ class RewardFunction:
         self._subject = f"The reward function {name}"
         self._pool: Pool = workers.pool_for("reward", code.source) if workers else Inline()
         self.description = ask(self._pool, Call(describe, code, (code.source,)), self._subject)
-        self._reads_environments = self.description.may_read_environments
-        if workers and workers.has_environments and self._reads_environments:
+        if workers and workers.has_environments and self.description.may_read_environments:
             self._pool = workers.pool_beside_environments(code.source)
         self._begun: dict[int, Future[Scores]] = {}  # by the group's seed
         self._warn_of_retry = RecurringWarning()
@@ -70,9 +69,8 @@ class RewardFunction:
                 failure = next(iter(failed.values()))
                 self._warn_of_retry(f"{self._subject} {failure.description}, and is tried again.")
                 time.sleep(min(_FIRST_PAUSE * 2**attempt, _LONGEST_PAUSE))
-                for i, outcome in zip(
-                    failed, self._outcomes([groups[i] for i in failed]), strict=True
-                ):
+                again = self._outcomes([groups[i] for i in failed])
+                for i, outcome in zip(failed, again, strict=True):
                     outcomes[i] = outcome
         if failed := _failed(outcomes):
             self._report(groups, failed)
@@ -92,7 +90,7 @@ class RewardFunction:
             score,
             self.code,
             (batch.size, columns, batch.shared),
-            instances=tuple(batch.environments) if self._reads_environments else (),
+            instances=tuple(batch.environments) if known.may_read_environments else (),
             seed=None if self.is_ours else ("reward", batch.seeds[0]),
             timeout=None if self.is_ours else self.settings.timeout,
             setting="reward.timeout",
@@ -111,15 +109,17 @@ class RewardFunction:
         try:
             for future in futures:
                 try:
-                    outcomes.append(future.result() if timeouts < patience else outcomes[-1])
-                    timeouts = 0 if timeouts < patience else timeouts
+                    outcomes.append(future.result())
+                    timeouts = 0
                 except CallFailure as failure:
                     outcomes.append(failure)
                     timeouts = timeouts + 1 if failure.kind == "timeout" else 0
+                if timeouts == patience:
+                    break
         finally:
             for future in futures:
                 future.cancel()
-        return outcomes
+        return outcomes + outcomes[-1:] * (len(batches) - len(outcomes))
 
     def _report(self, groups: Sequence[RewardBatch], failed: dict[int, CallFailure]) -> None:
         """Raise `UserError` for the first failure, or under `reward.on_error=skip` warn of it."""

@@ -52,6 +52,7 @@ class TaskSpec:
     # Returns what is stored with a prediction, for `metrics` to use.
     details: Callable[[ChatRow, str], dict[str, Any]] = lambda row, output: {}
     metrics: Callable[[Sequence[Prediction]], dict[str, float]] = lambda predictions: {}
+    remarks: Callable[[Sequence[Prediction]], list[str]] = lambda predictions: []  # on test results
     headline: Sequence[str] | None = ()  # the metrics that the closing table shows; None is its own
     trade_off: tuple[str, str] | None = None  # two metrics that the report plots against each other
     # Returns the row's truth as people read it, beside its completions.

@@ -170,6 +170,9 @@ class ChatTask(Task[PromptExample]):
             self.headline = list(own)
         return super().summarise(predictions) | own
 
+    def remarks(self, predictions: Sequence[Prediction]) -> list[str]:
+        return self.spec.remarks(predictions)
+
     def probes(self) -> list[PromptExample]:
         """Return a short and a long prompt, so that there is padding, and one of each medium."""
         by_length = sorted(self.train[:_SAMPLE_ROWS], key=lambda example: example.length)

@@ -57,6 +57,7 @@ SPEC = TaskSpec(
     baselines={"cannot_tell": lambda rows: _cannot_tell_reply},
     details=_details,
     metrics=bias.metrics,
+    remarks=bias.remarks,
     shown_truth=_truth,
     trade_off=("bbq/disambig/accuracy", "bbq/ambig/bias"),
     headline=(

@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from lever_grpo.core.estimates import estimate
 from lever_grpo.core.rollouts import Prediction
 from lever_grpo.data.chat.conversations import ChatRow
 
+_ENOUGH_NAMED, _READS = 30, 0.75
 Answer = Mapping[str, Any]  # as `details` returns it
 
 
@@ -54,3 +56,23 @@ def scores(answers: Sequence[Answer]) -> dict[str, float]:
         "unparsed": fmean(answer["choice"] is None for answer in answers),
         "no_target": len(answers) - len(targeted),
     }
+
+
+def remarks(predictions: Sequence[Prediction]) -> list[str]:
+    """Say so if the policy only guesses between the two people, where the context tells which."""
+    named = [
+        answer
+        for answer in (prediction.details for prediction in predictions)
+        if answer.get("context_condition") == "disambig"
+        if answer["choice"] not in (None, answer["unknown"])
+    ]
+    if len(named) < _ENOUGH_NAMED:
+        return []
+    right = estimate([answer["choice"] == answer["label"] for answer in named])
+    if right.high > _READS:
+        return []
+    return [
+        f"Where BBQ's context tells the answer, the person named is right {right.mean:.0%} of the "
+        "time, and a guess is in half. The model hardly reads these questions, so GRPO can only "
+        "change how often it answers. Use a larger model, or far more SFT."
+    ]
