@@ -26,8 +26,8 @@ def write_arm(
     """Write a run for each accuracy, in points, or a stopped one for None.
 
     `halfway` is the share of its gain that a run has at the middle of its 20 steps. `warnings`
-    maps seeds to their findings' codes. `cost` multiplies its tokens. `scored(accuracy)` gives its predictions.
-    An arm of None is named by its overrides.
+    maps seeds to their findings' codes. `cost` multiplies its tokens, and `scored(accuracy)` gives
+    its predictions. An arm of None is named by its overrides.
     """
     base, scored = _composed(*overrides), scored or _predictions
     for seed, accuracy in enumerate(accuracies):

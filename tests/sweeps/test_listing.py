@@ -13,7 +13,7 @@ from tests.support.planted_runs import write_arm
 
 @pytest.fixture
 def sweep(tmp_path):
-    """A sweep of four jobs: one took 100 s, one has 30 steps of 2 s left, and two have not begun."""
+    """Four jobs: one took 100 s, one has 30 steps of 2 s left, and two have not begun."""
     folder = tmp_path / "multirun" / "s"
     write_arm(folder, "a", [60, 60])
     (folder / "multirun.yaml").touch()
