@@ -13,9 +13,11 @@ from pathlib import Path
 from arguments import parser_with_out
 from runs import accuracies, format_costs, print_table, train
 
+from lever_grpo.runs.folder import RunFolder
 from lever_grpo.tasks.math import make_sample_data
 
 STEPS = {"none": 100, "adaptive": 70}
+RECIPES_ACCURACY = 0.75
 
 
 def write_data(out: Path) -> list[str]:
@@ -29,6 +31,12 @@ def write_data(out: Path) -> list[str]:
     for name, rows in splits.items():
         (out / f"{name}.json").write_text(json.dumps(rows))
     return [f"data.{name}={out}/{name}.json" for name in splits]
+
+
+def steps_to_reach(run: Path) -> int | None:
+    """Return the first step whose validation has the recipe's accuracy, if any has."""
+    validations = RunFolder(run).summary()["stages"]["grpo"]["validations"]
+    return next((x["step"] for x in validations if x["accuracy"] >= RECIPES_ACCURACY), None)
 
 
 def main() -> None:
@@ -45,6 +53,8 @@ def main() -> None:
     plain, adaptive = (accuracies(each, "grpo") for each in runs.values())
     titles = [f"curriculum={name}, {steps} steps" for name, steps in STEPS.items()]
     print_table({titles[0]: plain, titles[1]: adaptive, "the difference": adaptive - plain})
+    for name, each in runs.items():
+        print(f"Steps to {RECIPES_ACCURACY:.0%} under {name}: {[*map(steps_to_reach, each)]}")
     print(f"\n{format_costs([*runs['none'], *runs['adaptive']])}")
 
 

@@ -101,6 +101,7 @@ def test_what_may_change_when_a_finished_run_is_used(schema, predict, evaluate):
 
 UNUSED = {
     "": {
+        "it is for generated images": "data.scenes",
         "lr=constant does not decay": "lr.floor",
         "one process waits for no other": "trainer.timeout_minutes",
         "a selection is never truncated": "grpo.mask_truncated",
@@ -129,6 +130,7 @@ UNUSED = {
         "reward.functions does not list judge": "judge",
         "init_from's adapter has its own": "lora.{alpha,targets}",
         "only negative_points and refine_mask make masks": "segmenter",
+        "it is for generated clips": "data.sample",
         "BBQ and HaluEval rows have fixed fields": (
             "data.{input_column,prompt_columns,target_column,task_column}"
         ),

@@ -13,6 +13,7 @@ OPTIONS += [f"sweep={file.stem}" for file in sorted(CONF.parent.glob("sweeps/*.y
 OPTIONS.remove("folders=named")  # the sweeps' own
 NEEDS = {
     "model=endpoint": ["model.name=m", "model.base_url=http://127.0.0.1:1/v1"],
+    "curriculum=adaptive": ["grpo.mode=online"],
     "task=language": ["experiment=custom"],
     "sampler=vllm": ["experiment=custom"],
     "reward=functions": ["experiment=custom"],
@@ -91,7 +92,7 @@ def test_a_stored_config_gets_the_keys_added_since():
         ("experiment=math judge.name=x", "judge.name would have no effect"),
         ("experiment=math lora.r=0 lora.alpha=4", "lora.alpha would have no effect"),
         ("experiment=math data.kind=chess", "data.kind=chess is not one of"),
-        ("experiment=fairness_hallucination kl=none kl.beta=1", "kl.beta would have no effect"),
+        ("experiment=video_qa_full data.train=a kl=none kl.beta=1", "kl.beta would have no effect"),
         ("grpo.lr=(", "Can't read the settings"),
     ],
 )

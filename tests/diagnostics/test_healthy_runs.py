@@ -40,7 +40,7 @@ def recipes(text_task, stored_task, chat_task, chat_model, smol_vlm, tmp_path_fa
         "fairness": ["experiment=fairness_hallucination", *llm, "sft.max_steps=30"],
         "video_qa": [
             *("experiment=video_qa", *vlm, *taught, "sft.max_steps=40", "sft.eval_every=99"),
-            "sampling.max_new_tokens=56",
+            *("data.sample=short", "sampling.max_new_tokens=56"),  # a byte is a token here
         ],
         "negative_points": [
             *("experiment=negative_points", *vlm, *taught, "sft.max_steps=110"),

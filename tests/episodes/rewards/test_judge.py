@@ -151,7 +151,8 @@ def test_json_is_asked_for_unless_the_server_refuses_that(judge, server):
     server.interfere = lambda request: refusal if "response_format" in request else healthy(request)
     assert judge(["a", "bb"], *ONE_TRY) == [1, 0]
     assert ["response_format" in request for request in server.requests] == [True, False, False]
-    assert server.requests[0]["response_format"]["json_schema"]["schema"]["required"] == ["score"]
+    schema = server.requests[0]["response_format"]["json_schema"]["schema"]
+    assert schema["required"] == ["reason", "score"]
 
 
 @pytest.mark.parametrize(
