@@ -116,7 +116,7 @@ def test_an_unresolved_arm_knows_its_limit_and_about_what_would_do(arm, examples
     rng, limits, resolved = np.random.default_rng(0), [], []
     for _ in range(60):
         [found] = simulate(rng, [arm] * 2, examples)
-        if found.answer == "unresolved" and (size := found.size_needed()):
+        if found.answer == "unresolved" and (size := found.size_needed):
             limits.append("seeds" if size[1] == examples else "examples")
             # The size is for a true difference that equals the one seen.
             arms = [arm, replace(arm, gain=found.mean)]

@@ -177,7 +177,7 @@ def test_bad_rows(tmp_path, fields, expected):
 def test_both_tasks_are_in_every_step_and_the_baseline_stands_beside_them(train, chat_model):
     sizes = ("sft.max_steps=2", "grpo.max_steps=2", "data.max_val=8", "data.max_test=40")
     run = train("experiment=fairness_hallucination", f"model.name={chat_model}", *sizes)
-    assert run.curve("task/bbq/groups/count") == run.curve("task/halueval/groups/count") == [3, 3]
+    assert run.curve("task/bbq/groups/count") == run.curve("task/halueval/groups/count") == [4, 4]
     assert run.curve("task/bbq/groups/count", "pretrain") == [4, 4]
     baseline = run.summary["eval"]["cannot_tell"]
     assert [
