@@ -126,7 +126,7 @@ class RunFolder:
 
     def remove_partial_files(self) -> None:
         """Delete the temporary files that interrupted writes have left."""
-        for name in ("", "checkpoints", "predictions"):
+        for name in ("", "checkpoints", "predictions", "predictions/steps"):
             files.remove_partial_files(self.path / name)
 
     def copy_from(self, other: "RunFolder", with_predictions: bool) -> None:

@@ -13,6 +13,7 @@ from tests.support.server import CopyingServer
 pytestmark = pytest.mark.slow
 
 SETTINGS = ("kl=none", "lora.targets=all-linear", "checkpoint.metric=last")
+SETTINGS += ("grpo.group_size=24", "sampling.max_new_tokens=4")  # enough to tell two curves apart
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +46,7 @@ def test_a_student_learns_the_teachers_skill_from_no_reward(train, chat_task, ta
     )
     rewards, best = run.curve("reward/mean"), fmean(taught.curve("reward/mean")[-3:])
     assert fmean(rewards[-3:]) > (rewards[0] + best) / 2
-    assert fmean(rewards[-3:]) > fmean(taught.curve("reward/mean")[12:15])
+    assert fmean(rewards) > fmean(taught.curve("reward/mean")[:15])  # sooner than by its reward
     kl = run.curve("teacher/kl")
     assert 0 < fmean(kl[-3:]) < kl[0] / 2
     assert run.summary["eval"]["grpo"]["terms/teacher"] != 0

@@ -20,9 +20,8 @@ def assert_all_differ(results):
 
 @pytest.mark.parametrize("group", ["advantage", "clip", "kl", "lr", "reward", "curriculum"])
 def test_each_option_of_a_group_gives_its_own_weights(train, stored_task, group):
-    options = [
-        f"{group}={file.stem}" for file in (CONF / group).glob("*.yaml") if file.stem != "functions"
-    ]
+    not_for_stored_groups = {"reward=functions", "curriculum=adaptive"}
+    options = {f"{group}={x.stem}" for x in (CONF / group).glob("*.yaml")} - not_for_stored_groups
     assert len(options) >= 3
     assert_all_differ(
         {option: train(*stored_task, *BASE, option).last_weights() for option in options}
