@@ -17,7 +17,7 @@ from lever_grpo.models.quantization import import_bitsandbytes
 from lever_grpo.runs.folder import RunFolder
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STEPS_REPEATED = 3
+STEPS_REPEATED = 2  # after which the two learning-rate schedules part
 
 
 @torch.no_grad()

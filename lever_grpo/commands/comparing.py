@@ -10,11 +10,12 @@ from lever_grpo.data.files import write_text
 from lever_grpo.errors import UserError
 from lever_grpo.runs.folder import SweepJob
 from lever_grpo.runtime import console
-from lever_grpo.sweeps.comparison import output, records, statements
+from lever_grpo.sweeps.comparison import output, records
 from lever_grpo.sweeps.comparison.curves import AXES, TRAINING_CURVES, VALIDATION, band
 from lever_grpo.sweeps.comparison.options import Options
 from lever_grpo.sweeps.comparison.runs import find_runs, finished_runs
 from lever_grpo.sweeps.comparison.table import Comparison
+from lever_grpo.sweeps.comparison.verdict import verdict
 from lever_grpo.sweeps.record import SweepRecord
 
 
@@ -62,7 +63,7 @@ def _log_to_wandb(comparison: Comparison, sweep: Path) -> None:
     logger = Wandb(**settings["logger"] | {"name": None})
     config = {
         "sweep": {"name": settings["sweep"]["name"]},
-        "verdict": statements.verdict(comparison),
+        "verdict": verdict(comparison),
     }
     charts: dict[tuple[str, str], Lines] = {}
     for name in (VALIDATION, *TRAINING_CURVES):

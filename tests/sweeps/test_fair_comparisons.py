@@ -133,3 +133,7 @@ def test_bias_has_an_interval_over_examples_and_is_plotted_against_accuracy(mix)
     compare(mix)
     assert not (mix / "comparison_trade_off.svg").exists()
     assert "The runs have a, bbq" in refusal("compare", mix, "--task", "b")
+
+
+def test_a_metric_of_all_rows_is_not_passed_off_as_one_tasks(mix):
+    assert "No example has own" in refusal("compare", mix, "--metric", "own", "--task", "a")

@@ -10,7 +10,6 @@ import numpy as np
 from lever_grpo.core.estimates import Range
 from lever_grpo.sweeps.comparison.design import Design
 from lever_grpo.sweeps.comparison.inference import (
-    Answer,
     Difference,
     ScoresBySeed,
     differences,
@@ -28,7 +27,7 @@ class Effect:
     level: str
     reference: str
     difference: Difference
-    answer: Answer
+    answer: str
 
 
 @dataclass(frozen=True)

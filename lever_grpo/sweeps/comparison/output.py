@@ -13,19 +13,20 @@ from lever_grpo.runtime import console
 from lever_grpo.sweeps.comparison import formats, records, statements
 from lever_grpo.sweeps.comparison.figures import DRAWINGS, render_figures
 from lever_grpo.sweeps.comparison.table import Comparison
+from lever_grpo.sweeps.comparison.verdict import verdict
 
 
 def show(comparison: Comparison, identical_arms: Sequence[str]) -> None:
     """Print the comparison's tables, notes and verdict in the terminal."""
     for cells in _tables(comparison):
         console.show_table([[*cells[0]], *([*row.values()] for row in cells)], numeric=False)
-    lines = [*_notes(comparison, identical_arms), "", statements.verdict(comparison)]
+    lines = [*_notes(comparison, identical_arms), "", verdict(comparison)]
     console.show("\n".join(lines))
 
 
 def write(comparison: Comparison, identical_arms: Sequence[str], folder: Path) -> Path:
     """Write the files called comparison* into `folder`, and return the path of the page."""
-    verdict, method = statements.verdict(comparison), statements.method(comparison)
+    headline, method = verdict(comparison), statements.method(comparison)
     warnings, figures = statements.warnings(comparison), render_figures(comparison)
     results, training = records.result_cells(comparison), records.training_cells(comparison)
     for_paper = [{key: row[key] for key in row if key != "needs about"} for row in results]
@@ -33,7 +34,7 @@ def write(comparison: Comparison, identical_arms: Sequence[str], folder: Path) -
     page = render(
         "comparison.html",
         title=folder.name,
-        verdict=verdict,
+        verdict=headline,
         warnings=[*warnings, *identical_arms],
         advice=statements.advice(comparison),
         method=method,
@@ -51,7 +52,7 @@ def write(comparison: Comparison, identical_arms: Sequence[str], folder: Path) -
         ),
         "comparison_seeds.csv": formats.to_csv(records.seed_records(comparison)),
         "comparison_curves.csv": formats.to_csv(records.curve_records(comparison)),
-        "comparison.md": formats.to_markdown(verdict, _tables(comparison), notes),
+        "comparison.md": formats.to_markdown(headline, _tables(comparison), notes),
         "comparison.tex": formats.to_latex(for_paper, statements.caption(comparison)),
         "comparison.html": page,
     }

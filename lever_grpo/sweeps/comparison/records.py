@@ -49,7 +49,7 @@ def arm_records(comparison: Comparison) -> list[Record]:
 
 def effect_records(comparison: Comparison) -> list[Record]:
     """Return each level's effect against its factor's first, and then the clear interactions."""
-    named = [(x.factor, x.level, x.difference, str(x.answer)) for x in comparison.effects]
+    named = [(x.factor, x.level, x.difference, x.answer) for x in comparison.effects]
     named += [
         (
             f"{x.effect.factor}:{x.at.factor}",

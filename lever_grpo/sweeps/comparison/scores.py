@@ -37,12 +37,12 @@ class HeldOutScores:
     ) -> None:
         self.set_name, self.task, self.at = options.set_name, options.task, options.at
         if prefixed := re.fullmatch("(task|set)/([^/]+)/(.+)", metric or ""):
-            setattr(self, "task" if prefixed[1] == "task" else "set_name", prefixed[2])
-            metric = prefixed[3]
+            kind, name, metric = prefixed.groups()
+            self.task = name if kind == "task" else self.task
+            self.set_name = name if kind == "set" else self.set_name
         self.val_has_chosen = any(run.config["checkpoint"]["metric"] != "last" for run in runs)
-        self.shares_val = not any(x.is_evaluation for x in runs) and not _differing_rows(
-            runs, "val"
-        )
+        has_val = not any(run.is_evaluation for run in runs)
+        self.shares_val = has_val and not _differing_rows(runs, "val")
         pools_val = self.shares_val and not (self.val_has_chosen or self.set_name)
         self.splits = [split] if split else ["test", "val"] if pools_val else ["test"]
         self.budget = equal_budget(runs, self.at, split) if self.at else None
@@ -83,8 +83,13 @@ class HeldOutScores:
     @property
     def key(self) -> str:
         """The metric's name in a run's summary, with that of any task or set."""
-        prefix = f"task/{self.task}/" if self.task else f"set/{self.set_name}/"
-        return prefix * bool(self.is_mean and (self.task or self.set_name)) + self.metric
+        return self._prefix * self.is_mean + self.metric
+
+    @property
+    def _prefix(self) -> str:
+        if self.task:
+            return f"task/{self.task}/"
+        return f"set/{self.set_name}/" if self.set_name else ""
 
     @property
     def title(self) -> str:
@@ -162,11 +167,15 @@ class HeldOutScores:
         return self._folded({("block", i): x for i, x in enumerate(values.tolist())})
 
     def _from_mean(self, run: Run, point: Point) -> Values:
-        """Return a stored mean as every row's value, for want of the rows' own."""
-        stored = run.summary_data.get("eval" if self.splits[0] == "test" else "val", {})
-        mean = (point.metrics or stored.get(point.entry, {})).get(self.key)
-        self.allows_for_examples &= mean is None
-        return {} if mean is None else self._folded(dict.fromkeys(self._rows[run.path], mean))
+        """Give every row its split's stored mean, for want of the rows' own values."""
+        values = {}
+        for split, row in self._rows[run.path]:
+            by_entry = run.summary_data.get("eval" if split == "test" else "val", {})
+            metrics = point.metrics or by_entry.get(point.entry, {})
+            if (mean := metrics.get(self._prefix + self.metric)) is not None:
+                values[split, row] = mean
+        self.allows_for_examples &= not values
+        return self._folded(values)
 
     def _folded(self, values: Values) -> Values:
         """Turn the values round if their mean is below the 0 that is best."""

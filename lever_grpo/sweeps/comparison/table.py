@@ -128,10 +128,9 @@ class Comparison:
         [key], (base, *others) = self.factors, self.rows
         reference = str(base.arm.settings.get(key))
         return [
-            Effect(typed_key(key), str(row.arm.settings.get(key)), reference, difference, answer)
-            for row in others
-            if (difference := row.difference)
-            for answer in [guarded(difference.answer, bool(row.arm.lost), bool(base.arm.lost))]
+            Effect(typed_key(key), str(x.arm.settings.get(key)), reference, x.difference, x.answer)
+            for x in others
+            if x.difference
         ]
 
     @property
