@@ -25,7 +25,7 @@ sampling:
   temperature: 0.7
   max_new_tokens: 48
 sft:
-  max_steps: 400 # it takes about 300 to see where the mask spills, and GRPO can't teach that
+  max_steps: 400 # after 160 it still guesses where the mask spills, which GRPO did not mend
   lr: ${lever_grpo.lora_or_full:1.0e-3,2.0e-5}
   prompts_per_step: 4
   eval_every: 40
