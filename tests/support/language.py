@@ -16,10 +16,9 @@ class Actor:
     """A language policy, with the runner that samples it and the strategy that trains it."""
 
     def __init__(self, model, *overrides, start=None, device="cpu"):
-        settings = ["experiment=custom", f"model.name={model}", "sampling.max_new_tokens=8"]
-        if device == "cpu":  # `auto` would make a real model's precision depend on the processor
-            settings.append("model.dtype=float32")
-        config = composed(*settings, *overrides)
+        config = composed(
+            "experiment=custom", f"model.name={model}", "sampling.max_new_tokens=8", *overrides
+        )
         self.policy = policy = ModelSource(config, start).policy(torch.device(device))
         self.model, self.renderer, self.backend = policy.model, policy.renderer, policy.backend
         self.strategy = TrainStrategy(policy, config)

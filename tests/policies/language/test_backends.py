@@ -56,7 +56,8 @@ def test_fast_and_plain_agree_in_samples_log_probs_and_gradients(tmp_path, famil
     model = real if family == "real" else models.save_chat(tmp_path, family, **FAMILIES[family])
     results = []
     for attention, path in [("shared", PackedBackend), ("eager", HFBackend)]:
-        actor = Actor(model, *SETTINGS, f"lora.r={lora}", f"execution.attention={attention}")
+        settings = f"lora.r={lora}", f"execution.attention={attention}", "model.dtype=float32"
+        actor = Actor(model, *SETTINGS, *settings)
         assert isinstance(perturbed(actor, 0.01).backend, path)
         prompts = prompts_of(actor)[1:3] if family == "real" else prompts_of(actor)
         rollouts = actor.sample(prompts, 3, seeds=range(len(prompts)))

@@ -96,7 +96,8 @@ def mixed(actor, media):
 def test_fast_and_plain_agree_in_samples_log_probs_and_gradients(make, media, family, settings):
     results = []
     for attention, path in [("shared", PackedBackend), ("sdpa", HFBackend)]:
-        actor = perturbed(make(family, f"execution.attention={attention}", *settings), 0.01)
+        exact = f"execution.attention={attention}", "model.dtype=float32"
+        actor = perturbed(make(family, *exact, *settings), 0.01)
         assert isinstance(actor.backend, path)
         prompts = mixed(actor, media)[::3] if family == "real" else mixed(actor, media)
         rollouts = actor.sample(prompts, 2, seeds=range(len(prompts)))
