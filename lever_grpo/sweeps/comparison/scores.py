@@ -72,7 +72,7 @@ class HeldOutScores:
 
     @property
     def sign(self) -> int:
-        """It is 1 if more of the values is better, and else -1."""
+        """The metric's direction as a factor: 1 if more is better, and -1 if less is."""
         return -1 if self.known_direction in ("min", "zero") else 1
 
     @property

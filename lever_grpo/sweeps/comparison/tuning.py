@@ -28,7 +28,7 @@ def without(settings: Settings, keys: Sequence[str]) -> Settings:
 
 
 class Tuning:
-    """For each set of arms that differ only in the tuned keys, the one that validates best.
+    """Chooses the best in validation from each set of arms that differ only in the tuned keys.
 
     They are judged on the seeds that all of them have. One that lost a run comes last.
     """
