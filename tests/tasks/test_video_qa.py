@@ -174,8 +174,10 @@ def test_files_mix_by_share_and_only_training_uses_segments(train, task, folder,
 def test_a_bad_row_is_named_before_training(task, folder, tmp_path, row, expected):
     rows = [row, *json.loads((folder / "clips.json").read_text())[:8]]
     (tmp_path / "rows.json").write_text(json.dumps(rows))
+    # Rows are held out by their clips' bytes, which vary with the encoder, and lose their segments.
+    held_out = (f"data.{split}={folder}/stills.jsonl" for split in ("val", "test"))
     message = refusal(
-        "train", *task, f"data.train={tmp_path}/rows.json", f"data.media_root={folder}"
+        "train", *task, f"data.train={tmp_path}/rows.json", f"data.media_root={folder}", *held_out
     )
     assert "rows.json, row 1: " in message
     assert expected in message
