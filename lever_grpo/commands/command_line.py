@@ -22,7 +22,7 @@ from lever_grpo.commands.overrides import prepared
 from lever_grpo.config.files import CONF, group_options, register
 from lever_grpo.errors import Stopped, Terminated
 from lever_grpo.runs.folder import RunFolder
-from lever_grpo.runtime import cluster, console, secrets
+from lever_grpo.runtime import between_jobs, cluster, console, secrets
 
 # A job leaves this file in the multirun's folder if it finds another sweep's results there. It may
 # run in another process, and Hydra passes on only the first error of all the jobs.
@@ -120,6 +120,8 @@ def _finish_multirun(after_multirun: Callable[[Path], None]) -> Iterator[None]:
         yield
     except Exception as error:
         failure = error
+    finally:
+        between_jobs.end_sweep()
     if SweepDirCallback.folder and (refused := SweepDirCallback.folder / _REFUSED).exists():
         refused.unlink()
         console.warn("There is no comparison, since the folder holds another sweep's results.")

@@ -1,7 +1,5 @@
 """Training as one job of a multirun, which does not repeat work that is already in its folder."""
 
-import gc
-
 import torch
 
 from lever_grpo.commands.earlier_work import has_earlier_work
@@ -10,7 +8,7 @@ from lever_grpo.config.schema import Config
 from lever_grpo.errors import Stopped
 from lever_grpo.runs.folder import RunFolder, RunSource
 from lever_grpo.runs.settings_file import config_to_dict
-from lever_grpo.runtime import console, ranks
+from lever_grpo.runtime import between_jobs, console, ranks
 
 
 def run_job(config: Config, folder: RunFolder, source: RunSource, device: torch.device) -> None:
@@ -21,7 +19,7 @@ def run_job(config: Config, folder: RunFolder, source: RunSource, device: torch.
     if in_place and ranks.on_rank_zero(lambda: _is_done(folder, config)):
         console.say(f"It has {folder.summary()['status']} already. overwrite=true runs it again.")
     else:
-        gc.collect()  # frees the previous job's model
+        between_jobs.begin_job()
         Training(config, folder, source, device).run()
     summary = ranks.on_rank_zero(folder.summary)
     if summary["status"] == "stopped":

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Generic, Literal, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 from lever_grpo.core.rollouts import Example, GroupedRollouts
 from lever_grpo.models.precision import Precision
@@ -99,5 +99,8 @@ class Policy(nn.Module, ABC, Generic[E]):
 
 def padded_loss_mask(rollouts: GroupedRollouts) -> Tensor:
     """Stack the rollouts' loss masks into [rows, actions], padded with false."""
-    masks = [torch.tensor(rollout.loss_mask).bool() for group in rollouts for rollout in group]
-    return pad_sequence(masks, batch_first=True)
+    masks = [rollout.loss_mask for group in rollouts for rollout in group]
+    padded = np.zeros((len(masks), max(map(len, masks))), dtype=bool)
+    for row, mask in zip(padded, masks, strict=True):
+        row[: len(mask)] = mask
+    return torch.from_numpy(padded)

@@ -69,11 +69,6 @@ class MetricsLogger:
         self._track_step(stage, step, metrics)
         self._log_to_others(metrics, step)
 
-    def log_table(self, name: str, rows: Sequence[Mapping[str, Any]], step: int) -> None:
-        """Log a table to W&B."""
-        if self.tracker:
-            self.tracker.log_rows(name, rows, step)
-
     def flush(self) -> None:
         """Force the logs onto the disk."""
         flush(self.folder.metrics)

@@ -40,7 +40,7 @@ class PointerOutput:
         """
         queries = torch.arange(len(picks), device=picks.device)[:, None, None]
         gated = self.candidates[queries, picks] * self.gates[:, None, None, :, None]
-        shift = torch.einsum("bgtpd,bkpd->bgtk", gated, self.candidates)
+        shift = _dot_products(gated.flatten(1, 2), self.candidates).unflatten(1, picks.shape[1:])
         # The mean over earlier picks, so that eight picks stay on the scale learned with two.
         shift = shift.cumsum(2) / torch.arange(1, picks.shape[2] + 1, device=picks.device)[:, None]
         taken = F.one_hot(picks, self.match.shape[1]).cumsum(2) > 0
@@ -114,9 +114,17 @@ class PointerNetwork(nn.Module):
             answer = answer + vote
         text = text + self.text_pace * self.to_text(hidden)
         answer = answer + _ANSWER_SCALE * self.to_answer(hidden)
-        match = torch.einsum("bpd,bkpd->bk", torch.stack([text, answer], dim=1), candidates)
+        match = _dot_products(torch.stack([text, answer], dim=1)[:, None], candidates)[:, 0]
         gates = _GATE_SCALE * self.gate(hidden)
         return PointerOutput(match.masked_fill(~mask, -torch.inf), gates, candidates)
+
+
+def _dot_products(vectors: Tensor, candidates: Tensor) -> Tensor:
+    """Return the products, [b, n, k], of `vectors`, [b, n, p, d], and `candidates`, [b, k, p, d].
+
+    `einsum` copies the candidates first, which takes longer than the product.
+    """
+    return vectors.flatten(2) @ candidates.flatten(2).mT
 
 
 def _zero_linear(in_features: int, out_features: int, bias: bool = False) -> nn.Linear:

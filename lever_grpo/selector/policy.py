@@ -21,9 +21,7 @@ class SelectorPolicy(Policy[Query]):
     """A pointer network over a bank of demonstrations, which gives the log-probs of picks."""
 
     sequence_ratio = "sequence_sum"
-    vectors: Tensor  # [bank, dim]
-    answer_codes: Tensor  # [answers, dim]
-    answer_ids: Tensor  # [bank]
+    candidates: Tensor  # [bank, 2, dim]: each row's embedding, and its answer's code
 
     def __init__(self, bank: Bank, settings: Selector) -> None:
         super().__init__()
@@ -34,9 +32,8 @@ class SelectorPolicy(Policy[Query]):
         self.network = PointerNetwork(
             bank.features, settings.width, settings.layers, bool(codes.any())
         )
-        self.register_buffer("vectors", bank.vectors.contiguous(), persistent=False)
-        self.register_buffer("answer_codes", codes, persistent=False)
-        self.register_buffer("answer_ids", bank.answer_ids, persistent=False)
+        candidates = torch.stack([bank.vectors, codes[bank.answer_ids]], dim=1)
+        self.register_buffer("candidates", candidates, persistent=False)
 
     def compute_logprobs(
         self, examples: Sequence[Query], rollouts: GroupedRollouts, temperature: float
@@ -57,11 +54,12 @@ class SelectorPolicy(Policy[Query]):
 
         The pools come back too, as ids in the bank, [queries, candidates], padded with -1.
         """
-        features = torch.stack([query.features for query in queries]).to(self.vectors.device)
+        device = self.candidates.device
+        features = torch.stack([query.features for query in queries]).to(device)
         pools = pad_sequence([query.pool for query in queries], batch_first=True, padding_value=-1)
-        pools = pools.to(self.vectors.device)
-        parts = [self.vectors[pools], self.answer_codes[self.answer_ids[pools]]]
-        return self.network(features, torch.stack(parts, dim=2), pools >= 0), pools
+        pools = pools.to(device)
+        candidates = self.candidates.index_select(0, pools.clamp(min=0).flatten())
+        return self.network(features, candidates.unflatten(0, pools.shape), pools >= 0), pools
 
     def begin_stage(self, stage: Stage) -> None:
         for projection in self.network.backbone():

@@ -53,8 +53,9 @@ class CompletionsLog(Callback):
     def _write(self, step: Step, module: StageModule) -> None:
         lines = completions.group_lines(step, module.task, self.settings)
         completions.append_groups(self.logger.folder.completions, lines, self.settings.max_mb)
-        rows = completions.table_rows(lines, module.task)
-        self.logger.log_table("train/completions", rows, module.trainer.global_step)
+        if tracker := self.logger.tracker:  # the rows' pictures are costly to draw
+            rows = completions.table_rows(lines, module.task)
+            tracker.log_rows("train/completions", rows, module.trainer.global_step)
 
 
 @dataclass(eq=False)

@@ -52,7 +52,7 @@ class TrainBatch:
         for row, log_probs in zip(rows, output.log_probs.detach(), strict=True):
             if self.is_fresh or row not in self.old_log_probs:  # as a new filler's row is not
                 self.old_log_probs[row] = log_probs[: len(self.rollouts[row].actions)]
-        sampled = [torch.tensor(self.rollouts[row].log_probs or ()) for row in rows]
+        sampled = [self.rollouts[row].log_probs for row in rows]
         width = output.log_probs.shape[1]
 
         def padded(values: list[Tensor]) -> Tensor:
@@ -61,7 +61,7 @@ class TrainBatch:
         return LossInputs(
             log_probs=output.log_probs,
             old_log_probs=padded([self.old_log_probs[row] for row in rows]),
-            sampler_log_probs=padded(sampled) if all(map(len, sampled)) else None,
+            sampler_log_probs=padded([*map(torch.tensor, sampled)]) if all(sampled) else None,
             reference_log_probs=output.reference_log_probs,
             entropy=output.entropy,
             kl=output.kl,

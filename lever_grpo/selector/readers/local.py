@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from lever_grpo.config.schema import LocalModel
+from lever_grpo.core.seeds import digest
 from lever_grpo.models import pretrained
 from lever_grpo.models.onednn_linear import use_onednn
 from lever_grpo.models.precision import choose_dtype
-from lever_grpo.runtime import console
+from lever_grpo.runtime import between_jobs, console
 from lever_grpo.selector.readers.decoding import (
     DecodeResult,
     PlainDecoder,
@@ -96,7 +97,12 @@ class LocalReader:
 
     @cached_property
     def decoder(self) -> TreeDecoder | PlainDecoder:
-        """The loaded model in a `TreeDecoder`, or in a `PlainDecoder` if it can't run as a tree."""
+        """The loaded model, which a sweep's jobs share."""
+        key = digest(self.identity), self.settings.trust_remote_code, self.device
+        return between_jobs.reused("reader", key, self._load_decoder)
+
+    def _load_decoder(self) -> TreeDecoder | PlainDecoder:
+        """Load the model into a `TreeDecoder`, or a `PlainDecoder` if it can't run as a tree."""
         name, trust = self.settings.name, self.settings.trust_remote_code
         model = pretrained.load(
             "AutoModelForCausalLM", name, dtype=self.dtype, trust_remote_code=trust
