@@ -1,4 +1,4 @@
-"""How large a user's data may be. Each limit is far above real use, and docs/data.md states it."""
+"""How large a user's data may be. Each limit is far above real use."""
 
 MAX_FIELD = 1_000_000  # characters of an input, an answer or a message
 MAX_ROW = 100_000_000  # characters of a row of text, or values of a Parquet row

@@ -15,15 +15,14 @@ def begin_job() -> None:
     gc.collect()
     if _kept is None:
         _kept = {}
+    if not gc.get_freeze_count():
         gc.freeze()  # so that later collections skip the libraries, which takes half a second
 
 
 def end_sweep() -> None:
     """Let go of all that was kept."""
     global _kept
-    if _kept is not None:
-        _kept = None
-        gc.unfreeze()
+    _kept = None
 
 
 def reused(role: str, key: Hashable, load: Callable[[], T]) -> T:

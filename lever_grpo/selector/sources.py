@@ -16,8 +16,9 @@ from lever_grpo.data.splits import Splits, data_changed_error, fingerprint, give
 from lever_grpo.data.tables.sources import split_sources
 from lever_grpo.data.unused_columns import check_columns
 from lever_grpo.errors import UserError
+from lever_grpo.models import pretrained
 from lever_grpo.runs.migration.rows import read_splits
-from lever_grpo.runtime import console
+from lever_grpo.runtime import between_jobs, console
 from lever_grpo.selector.data.labelled import read_rows
 from lever_grpo.selector.data.sample_data import sample_rows
 from lever_grpo.selector.data.sample_scenes import sample_scenes
@@ -165,4 +166,6 @@ class RowSources:
             return None
         from lever_grpo.selector.readers.local import ReaderTokenizer
 
-        return ReaderTokenizer(self.config.model)
+        model = self.config.model
+        key = pretrained.identity(model.name), model.trust_remote_code
+        return between_jobs.reused("tokenizer", key, lambda: ReaderTokenizer(model))

@@ -31,7 +31,7 @@ class SimulatedArm:
         return 100.0 * (draws < ACCURACY + shifts / 100)
 
 
-# The noise at which docs/sweeps.md states the power: a seed moves the score by 1 point, and two
+# The noise at which the power is tested: a seed moves the score by 1 point, and two
 # runs disagree on 16% of the examples. The noisiest selector ablation has 0.6 and 13%.
 TYPICAL = SimulatedArm(seed_deviation=1.0, churn=0.2, own=0.05)
 

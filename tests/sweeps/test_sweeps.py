@@ -1,6 +1,7 @@
 import pytest
 import yaml
 
+from lever_grpo.selector.readers.local import LocalReader
 from lever_grpo.training.supervised import SupervisedModule
 from tests.support import planted
 from tests.support.commands import Run, command, composed, finish, refusal, start
@@ -103,14 +104,20 @@ def test_compare_takes_any_folders_but_not_other_data(advantage, finished, tmp_p
     assert "The first has: reward" in refusal("compare", *two, "--metric", "bleu")
 
 
-@pytest.mark.parametrize("name", ["kl", "fixes"])
-def test_every_arm_is_a_valid_config_of_its_own(name):
+@pytest.mark.parametrize(
+    ("name", "experiment", "count"),
+    [("kl", "selector", 6), ("fixes", "selector", 15), ("math", "math", 4)],
+)
+def test_every_arm_is_a_valid_config_of_its_own(name, experiment, count):
     arms = composed(f"sweep={name}").sweep.arms
     configs = [
-        composed(*{text.partition("=")[0]: text for text in line.split()}.values())
+        composed(
+            f"experiment={experiment}",
+            *{text.partition("=")[0]: text for text in line.split()}.values(),
+        )
         for line in arms.values()
     ]
-    assert len({config.model_dump_json() for config in configs}) == len(arms) > 5
+    assert len({config.model_dump_json() for config in configs}) == len(arms) == count
 
 
 def test_a_sweep_of_arms_composes_with_a_chat_recipe(chat_task, tmp_path):
@@ -215,3 +222,27 @@ def test_a_real_run_can_be_judged_along_its_way(advantage, tmp_path):
         100 * sum(scores) / 3
     )
     assert "seeds and examples" in (tmp_path / "at" / "comparison.md").read_text()
+
+
+def test_jobs_share_a_reader_but_never_that_of_another_model_or_sweep(
+    planted_data, llama, chat_model, tmp_path, monkeypatch
+):
+    loaded, load = [], LocalReader._load_decoder
+    monkeypatch.setattr(
+        LocalReader, "_load_decoder", lambda self: loaded.append(self.settings.name) or load(self)
+    )
+    untrained = [
+        *planted_data,
+        "grpo.epochs=0",
+        "rce.epochs=0",
+        "data.max_val=4",
+        "data.max_test=4",
+    ]
+    grids = [
+        (f"model.name={llama},{chat_model}", "reader.instruction=a,b"),
+        (f"model.name={chat_model}", "reader.instruction=c,d"),
+    ]
+    for number, grid in enumerate(grids):
+        folder = f"hydra.sweep.dir={tmp_path}/{number}"
+        command("train", "--multirun", "logger=none", *untrained, *grid, folder)
+    assert loaded == [str(llama), str(chat_model), str(chat_model)]
