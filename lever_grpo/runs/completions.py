@@ -77,7 +77,7 @@ def table_rows(lines: list[GroupLine], task: Task[Any]) -> list[dict[str, Any]]:
         | {name: value for name, value in sample.items() if not isinstance(value, dict)}
         | {f"terms/{name}": value for name, value in sample["terms"].items()}
         | {f"logged/{name}": value for name, value in sample.get("logged", {}).items()}
-        | dict(zip(["picture"], drawn_sample(line, sample, task), strict=False))
+        | ({"picture": drawn_sample(line, sample, task)[0]} if "drawing" in sample else {})
         for number, line in enumerate(lines)
         for sample in line["samples"]
     ]

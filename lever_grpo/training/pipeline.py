@@ -100,7 +100,7 @@ class Pipeline:
         for name in (*task.baselines(), "start"):
             val = self._evaluate(name)
         checkpoint_score(self.context.config, task.summarise(val))  # a wrong name should fail now
-        self._log("val", self._first_step, task.summarise(val), val)
+        self._log("val", self._first_step, task.summarise(val), val, task.val)
         self.doctor.record_start(val)
         if not task.brings_groups:
             self.doctor.check_stored_groups()
@@ -187,7 +187,9 @@ class Pipeline:
         """Log a stage's latest validation, and show it to the doctor."""
         latest = best.latest
         metrics = best.curve[latest.step]
-        self._log("val", self.steps + latest.step, metrics, latest.predictions)
+        self._log(
+            "val", self.steps + latest.step, metrics, latest.predictions, self.context.task.val
+        )
         if module.stage == "grpo":
             ranks.on_rank_zero(
                 lambda: self.folder.write_validation(latest.step, latest.predictions)
@@ -223,15 +225,20 @@ class Pipeline:
             test = self._predict(name, "test")
             advance(len(test), f"val accuracy {100 * task.summarise(val)['accuracy']:.1f}")
         self.results.val[name], self.results.test[name] = val, test
-        self._log(f"test/{name}", self.steps or self._first_step, task.summarise(test), test)
+        step = self.steps or self._first_step
+        self._log(f"test/{name}", step, task.summarise(test), test, task.test)
         return val
 
     def _log(
-        self, name: str, step: int, metrics: Mapping[str, float], rows: Sequence[Prediction]
+        self,
+        name: str,
+        step: int,
+        metrics: Mapping[str, float],
+        rows: Sequence[Prediction],
+        examples: Sequence[Any],
     ) -> None:
         """Log an evaluation, with a picture of each answer if the task draws them."""
         task = self.context.task
-        examples = task.val if name == "val" else task.test
 
         def draw(prediction: Prediction) -> list[Image]:
             return task.pictures(examples[prediction.id], prediction)

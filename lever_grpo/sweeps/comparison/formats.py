@@ -10,7 +10,7 @@ from typing import Any
 from lever_grpo.sweeps.comparison.records import Cells, Record
 
 _MARKDOWN = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])")  # `_` within a word is plain
-_LONGEST_UNWRAPPED = 20  # characters of an arm's name
+_LONGEST_UNWRAPPED = 50  # characters of an arm's name
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "#$%&_{}"}
     | {character: f"{{{character}}}" for character in "[*"}  # which a row's end would swallow
@@ -46,7 +46,7 @@ def to_markdown(headline: str, tables: Sequence[Cells], notes: Sequence[str]) ->
 
 
 def to_latex(cells: Cells, caption: str) -> str:
-    """Return a `table` environment, for a document that uses the package booktabs."""
+    """Return a `table` environment, which shrinks if it is wider than the line."""
 
     def escape(text: str) -> str:
         plain = " ".join(text.split()).translate(_LATEX)
@@ -56,16 +56,16 @@ def to_latex(cells: Cells, caption: str) -> str:
         " & ".join(map(escape, row)) + r" \\" for row in [cells[0], *(x.values() for x in cells)]
     )
     is_long = any(len(next(iter(row.values()))) > _LONGEST_UNWRAPPED for row in cells)
-    share = 0.37 if len(cells[0]) <= 5 else 0.2  # of the line, that the other columns leave
-    first_column = rf"p{{{share}\linewidth}}" if is_long else "l"
+    first_column = r"p{0.6\linewidth}" if is_long else "l"
     lines = [
-        r"% It needs \usepackage{booktabs}.",
+        r"% It needs \usepackage{booktabs,graphicx}.",
         r"\begin{table}",
         r"\centering\footnotesize\setlength{\tabcolsep}{4pt}\hbadness=10000",
         rf"\caption{{{escape(caption)}}}",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{{first_column}{'r' * (len(cells[0]) - 1)}}}",
         *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
-        r"\end{tabular}",
+        r"\end{tabular}}",
         r"\end{table}",
     ]
     return "\n".join(lines) + "\n"

@@ -140,14 +140,13 @@ def training_cells(comparison: Comparison) -> Cells:
     for row in comparison.rows:
         area = mean_if_any(comparison.areas[row.arm.name].values())
         gap, diagnostics = _area_difference(comparison, row), comparison.diagnostics(row.arm)
+        tokens = comparison.spent(row.arm)["tokens"]
         cells.append(
             {
                 "arm": row.arm.name,
                 "curve area": "" if area is None else scores.format(area),
                 "its difference": scores.format_estimate(gap, signed=True) if gap else "",
-                "tokens": f"{tokens:,.0f}"
-                if (tokens := comparison.spent(row.arm)["tokens"])
-                else "",
+                "tokens": f"{tokens:,.0f}" if tokens else "",
                 **{name: "" if x is None else f"{x:.2g}" for name, x in diagnostics.items()},
                 "findings": _finding_codes(row.arm),
             }
