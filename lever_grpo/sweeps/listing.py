@@ -101,6 +101,9 @@ def _of_sweep(folder: Path) -> _Status:
 
 
 def _duration(run: RunFolder) -> float:
-    """Return the seconds from a finished run's record to its summary."""
+    """Return the seconds from a finished run's record to its summary, or its steps' if more.
+
+    The files of a copied or resumed run do not show how long it took.
+    """
     began, ended = ((run.path / x).stat().st_mtime for x in ("config.yaml", "summary.json"))
-    return max(ended - began, 0)
+    return max(ended - began, sum(step.get("time/step") or 0 for step in run.logged_steps()))

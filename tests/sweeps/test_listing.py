@@ -35,6 +35,11 @@ def test_a_sweep_and_its_jobs_have_their_state_and_time_left(sweep, tmp_path):
     assert [row[:2] for row in status_table([tmp_path])[1:]] == [[str(sweep), "interrupted"]]
 
 
+def test_a_copied_job_is_taken_to_last_as_long_as_its_steps(sweep):
+    os.utime(sweep / "a,seed=0" / "config.yaml", (1100, 1100))
+    assert status_table([sweep])[1][3] == "0:02:20"  # 60 s, and two jobs of 20 steps of 2 s
+
+
 def test_a_folder_of_other_files_has_no_runs(tmp_path):
     (tmp_path / "config.yaml").write_text("mine: 1")
     assert "There are no runs or sweeps" in refusal("status", tmp_path)
