@@ -11,13 +11,19 @@ from lever_grpo.runtime import console
 def main() -> None:
     """Parse the command line, and list the runs and sweeps in the folders that it names."""
     parser = argparse.ArgumentParser("lever-grpo status", description=__doc__.partition(": ")[2])
-    parser.add_argument("folders", nargs="*", type=Path, metavar="DIR", help="this one by default")
+    parser.add_argument(
+        "folders",
+        nargs="*",
+        type=Path,
+        metavar="DIR",
+        help="by default, this folder, outputs and multirun",
+    )
     args = parser.parse_args()
 
     from lever_grpo.sweeps.listing import status_table
 
     try:
-        console.show_table(status_table(args.folders or [Path()]), numeric=False)
+        console.show_table(status_table(args.folders), numeric=False)
     except (UserError, OSError) as error:
         sys.exit(console.printable(f"Error: {error}"))
 

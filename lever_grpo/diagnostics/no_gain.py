@@ -11,7 +11,8 @@ from lever_grpo.core.estimates import Estimate, mean_if_any
 from lever_grpo.diagnostics.finding import Finding
 from lever_grpo.runs.results import Results, format_gain
 
-_SOLVED = 0.9  # of the samples, or of the way from a stored group's mean reward to its best
+# These are shares of the samples, or of the way from a stored group's mean reward to its best.
+_SOLVED_AT_FIRST, _SOLVED_AT_LAST = 0.9, 0.96
 _FEW_LIVE = 0.2
 _WORTHWHILE = 0.02  # two points
 _FEWEST_STEPS = 4
@@ -44,12 +45,17 @@ def _explain(score: str, gain: Estimate | None, steps: Steps) -> Finding | None:
         return None  # the stored groups' own rewards never change
     if (gain and gain.low > 0) or len(steps) < _FEWEST_STEPS:
         return None
-    if learned := _already_learned(steps[: max(len(steps) // 4, 2)]):
+    quarter = max(len(steps) // 4, 2)
+    at_first, evidence = _share_solved(steps[:quarter])
+    at_last, _ = _share_solved(steps[-quarter:])
+    # If GRPO has left the rest unsolved, then larger steps or more of them may still gain it.
+    if at_first >= _SOLVED_AT_FIRST and at_last >= _SOLVED_AT_LAST:
         return _finding(
             "nothing_to_learn",
-            learned,
+            f"In GRPO's first steps, {evidence}.",
             "The training rows were learned before GRPO, so they have little left to teach.",
-            "Add new or harder training rows. More steps on these will not help.",
+            "Add new or harder training rows. More or larger steps can gain only the "
+            f"{1 - min(at_last, 1):.0%} that is left of these.",
         )
     if (live := fmean(step["groups/live"] for step in steps)) < _FEW_LIVE:
         return _finding(
@@ -84,18 +90,18 @@ def _explain(score: str, gain: Estimate | None, steps: Steps) -> Finding | None:
     )
 
 
-def _already_learned(opening: Steps) -> str:
-    """Return the evidence that GRPO's first steps had little left to gain, if there is any."""
-    if opening[0].get("online"):
-        correct = fmean(step["reward/correct"] for step in opening)
-        return f"{correct:.0%} of GRPO's first samples were correct." * (correct >= _SOLVED)
+def _share_solved(steps: Steps) -> tuple[float, str]:
+    """Return how much of their rows these steps had solved, and the evidence in words."""
+    if steps[0].get("online"):
+        correct = fmean(step["reward/correct"] for step in steps)
+        return correct, f"{correct:.0%} of the samples were correct"
     names = "reward/mean", "reward/expected", "reward/best"
-    mean, expected, best = (mean_if_any(x.get(name) for x in opening) or 0 for name in names)
+    mean, expected, best = (mean_if_any(x.get(name) for x in steps) or 0 for name in names)
     evidence = (
-        f"In GRPO's first steps the policy already earned {expected:.3g} on the stored groups, "
-        f"whose mean is {mean:.3g} and whose best samples have {best:.3g}."
+        f"the policy already earned {expected:.3g} on the stored groups, "
+        f"whose mean is {mean:.3g} and whose best samples have {best:.3g}"
     )
-    return evidence * (best > mean and expected - mean >= _SOLVED * (best - mean))
+    return (expected - mean) / (best - mean) if best > mean else 0, evidence
 
 
 def _trend(rewards: Sequence[float]) -> tuple[float, float, bool]:

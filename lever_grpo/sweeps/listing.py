@@ -14,6 +14,7 @@ from lever_grpo.errors import UserError
 from lever_grpo.runs.folder import RunFolder
 
 _RECENT_STEPS = 20
+_DEFAULT_FOLDERS = ("outputs", "multirun")
 _STAGES = {"pretrain": "supervised", "grpo": "GRPO"}
 
 
@@ -25,28 +26,44 @@ class _Status(NamedTuple):
 
 
 def status_table(folders: Sequence[Path]) -> list[list[str]]:
-    """Return a header, and a row for each run and sweep. A sweep that is named lists its jobs."""
+    """Return a header, and a row for each run and sweep in these folders or the usual ones."""
     rows = []
-    for named in (folder.expanduser() for folder in folders):
-        paths = list(_found_in(named))
-        if _is_sweep(named):
-            paths += _jobs(named)
-        for path in paths:
-            status = _of_sweep(path) if _is_sweep(path) else _of_run(RunFolder(path))
-            left = "" if status.seconds_left is None else timedelta(0, round(status.seconds_left))
-            rows.append([str(path), *status[:2], f"{'over ' * status.is_lower_bound}{left}"])
+    for path in _in_named(folders) if folders else _in_usual_places():
+        status = _of_sweep(path) if _is_sweep(path) else _of_run(RunFolder(path))
+        left = "" if status.seconds_left is None else timedelta(0, round(status.seconds_left))
+        rows.append([str(path), *status[:2], f"{'over ' * status.is_lower_bound}{left}"])
     if not rows:
-        raise UserError(f"There are no runs or sweeps in {' or '.join(map(str, folders))}.")
+        places = folders or ["this folder", *_DEFAULT_FOLDERS]
+        raise UserError(f"There are no runs or sweeps in {' or '.join(map(str, places))}.")
     return [["folder", "state", "progress", "time left"], *rows]
+
+
+def _in_named(folders: Sequence[Path]) -> Iterator[Path]:
+    """Yield the runs and sweeps in or below these folders, and the jobs of any that is a sweep."""
+    for folder in map(Path.expanduser, folders):
+        yield from _found_in(folder)
+        if _is_sweep(folder):
+            yield from _jobs(folder)
+
+
+def _in_usual_places() -> Iterator[Path]:
+    """Yield the runs and sweeps directly in the working folder, or below its default folders."""
+    for child in sorted(Path().iterdir()):
+        if child.name in _DEFAULT_FOLDERS or _is_run_or_sweep(child):
+            yield from _found_in(child)
 
 
 def _found_in(folder: Path) -> Iterator[Path]:
     """Yield the runs and sweeps in or below a folder, without the sweeps' own jobs."""
     for name, children, _ in os.walk(folder):
         children[:] = sorted(child for child in children if not child.startswith("."))
-        if _is_sweep(Path(name)) or RunFolder(name).is_ours():
+        if _is_run_or_sweep(Path(name)):
             children.clear()
             yield Path(name)
+
+
+def _is_run_or_sweep(folder: Path) -> bool:
+    return _is_sweep(folder) or RunFolder(folder).is_ours()
 
 
 def _is_sweep(folder: Path) -> bool:

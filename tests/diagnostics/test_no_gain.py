@@ -38,6 +38,8 @@ def steps(rewards, **metrics):
             "nothing_to_learn",
         ),
         (50, steps(FLAT, online=0, **{"reward/expected": 0.7, "reward/best": 1}), "not_learning"),
+        (50, steps(FLAT, online=0, **{"reward/expected": 0.96, "reward/best": 1}), "not_learning"),
+        (50, steps(FLAT, **{"reward/correct": 0.91}), "not_learning"),
     ],
 )
 def test_each_cause_is_told_from_the_others(after, logged, code):

@@ -40,6 +40,15 @@ def test_a_copied_job_is_taken_to_last_as_long_as_its_steps(sweep):
     assert status_table([sweep])[1][3] == "0:02:20"  # 60 s, and two jobs of 20 steps of 2 s
 
 
+def test_without_a_folder_it_looks_where_runs_are_put(sweep, tmp_path, monkeypatch):
+    for folder in (".", "outputs/monday", "tests/fixtures"):
+        write_arm(tmp_path / folder, "b", [60])
+    (tmp_path / "notes.txt").touch()
+    monkeypatch.chdir(tmp_path)
+    listed = [row[0] for row in status_table([])[1:]]
+    assert listed == ["b,seed=0", "multirun/s", "outputs/monday/b,seed=0"]
+
+
 def test_a_folder_of_other_files_has_no_runs(tmp_path):
     (tmp_path / "config.yaml").write_text("mine: 1")
     assert "There are no runs or sweeps" in refusal("status", tmp_path)
