@@ -28,7 +28,7 @@ def main() -> None:
         "--at", choices=["steps", "samples", "tokens", "seconds"], help="judge at an equal cost"
     )
     parser.add_argument("--rename", nargs=2, action="append", metavar=("ARM", "NAME"), default=[])
-    parser.add_argument("--order", nargs="+", metavar="ARM", default=[], help="these come first")
+    parser.add_argument("--order", nargs="+", metavar="ARM", default=[], help="after the baseline")
     parser.add_argument("--baseline", metavar="ARM", help="the first by default")
     parser.add_argument("--margin", type=float, metavar="POINTS", help="the sweep's by default")
     args = parser.parse_args()

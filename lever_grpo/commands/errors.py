@@ -16,6 +16,7 @@ from lever_grpo.runtime import cluster, console
 HYDRA_ERRORS = (HydraException, OmegaConfBaseException)
 USER_ERRORS = (UserError, OSError, *HYDRA_ERRORS)
 _STOPPED_STATUS = 3
+_NUMBER_KEYS = {"lr": "grpo.lr", "kl": "kl.beta", "clip": "clip.high"}  # by group
 
 
 def exit_with(error: Exception) -> NoReturn:
@@ -49,5 +50,7 @@ def _likely_meant(group: str, name: str) -> str:
     """Return a sentence on the override that was probably meant, if there is one."""
     if group in ("model", "loss", "advantage") and re.search("[/:]", name):
         return f" For your own, write {group}.name={name}."
+    if group in _NUMBER_KEYS and re.match(r"[.\d]", name):
+        return f" For a number, write {_NUMBER_KEYS[group]}={name}."
     is_method = group == "loss" and (CONF / "method" / f"{name}.yaml").is_file()
     return f" There is method={name}." if is_method else ""

@@ -103,7 +103,7 @@ def _write_merged(export: Export, config: LanguageConfig, output: Path, dtype: t
             f"Rounding the merged weights to {dtype} loses the smaller part of the update."
         )
     policy.model.to(dtype)
-    write_export(output, policy.export, whole, export.about)
+    write_export(output, policy.export, whole, export.about | {"merged_rank": config.lora.r})
 
 
 def _on_this_cpu(settings: dict[str, object]) -> Config:

@@ -7,6 +7,7 @@ from typing import Any
 from hydra.core.config_store import ConfigStore
 
 from lever_grpo.commands.multirun import AS_STORED, key_of
+from lever_grpo.config.files import CONF
 from lever_grpo.config.keys import is_within
 from lever_grpo.config.markers import MayHoldSecret, PerMachine, TypedText
 from lever_grpo.config.parse import keys_with
@@ -18,6 +19,7 @@ from lever_grpo.runtime.secrets import concealed
 
 _RUN_KEYS = ("run", "resume", "branch_from")  # each names a run whose settings are taken
 _FOLDER_KEYS = (*_RUN_KEYS, "input", "output", "init_from", "hydra.run.dir")
+_NO_NAME = r"(?i)(.*,)?([-+.\de]+|true|false)(,.*)?"  # a number or a flag, also in a sweep
 METHOD_GROUPS = ("loss", "advantage", "clip", "kl")
 
 
@@ -38,6 +40,9 @@ def _rewritten(argument: str) -> str:
     if key in keys_with(TypedText) and value != with_line_breaks(value):
         quote = "" if value.startswith(("'", '"')) else '"'
         return f"{key}={quote}{with_line_breaks(value)}{quote}"
+    # Hydra crashes on a number for a group, and refuses a name with a list of the options.
+    if (CONF / key.lstrip("+")).is_dir() and re.fullmatch(_NO_NAME, value):
+        return f"{key}='{value}'"
     # Hydra forbids `=` in a value, and the folder of a sweep's job has one.
     needs_quotes = key in _FOLDER_KEYS and "=" in value and not value.startswith(("'", '"'))
     return f"{key}='{value}'" if needs_quotes else argument

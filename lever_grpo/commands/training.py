@@ -87,7 +87,8 @@ class Training:
             self.results.show()
             for reason in no_gain:
                 where = f" on {reason.topic}" if reason.topic else ""
-                console.show(f"Why GRPO shows no gain{where} ({reason.code}): {reason.message}")
+                what = f"no gain in {self.results.main_score}{where}"
+                console.show(f"Why GRPO shows {what} ({reason.code}): {reason.message}")
             console.say(f"The run is in {self.folder.path}. Open report.html there.")
 
     def _explain_no_gain(self) -> list[Finding]:
@@ -153,7 +154,7 @@ class Training:
         # With overwrite=true, the other jobs' results are about to be replaced as well.
         sweep_job, shares = self.source.sweep_job, not self.earlier and not self.config.overwrite
         if sweep_job and shares and (donor := reuse_pretraining(self.folder, sweep_job.sweep)):
-            console.say(f"Taking all that precedes GRPO from {donor.path.name}.")
+            console.say(f"Reusing all that precedes GRPO from the job in {donor.path}.")
         return run_id
 
     def _write_summary(self, status: str, **extra_fields: Any) -> None:

@@ -157,6 +157,8 @@ def _import_file(path: Path) -> ModuleType:
     content = path.read_bytes()
     if _imported_contents.get(path, content) != content:
         sys.modules.pop(path.stem if _is_importable_by_stem(path) else name, None)
+        # Python trusts its bytecode while the file keeps its length and its time in seconds.
+        Path(importlib.util.cache_from_source(str(path))).unlink(missing_ok=True)
     _imported_contents[path] = content
     if name not in sys.modules:
         if _is_importable_by_stem(path):

@@ -33,9 +33,8 @@ def unknown_key(key: str) -> str:
     """
     owners = _owners()
     if key in owners:
-        how = " An experiment such as experiment=custom sets that." * (
-            owners[key] == ["task=language"]
-        )
+        is_for_chat = owners[key] in (["task=language"], ["reward=functions"])
+        how = " An experiment such as experiment=custom sets that." * is_for_chat
         return f"The setting {key} exists only with {' or '.join(owners[key])}.{how}"
     close = difflib.get_close_matches(key, owners, n=1, cutoff=0.8)
     hint = f"Did you mean {close[0]}?" if close else "--help lists the settings."

@@ -28,7 +28,9 @@ def explain_no_gain(results: Results, logged_steps: Steps) -> list[Finding]:
             task: (gain, [_of_task(step, task) for step in steps])
             for task, gain in results.task_gains().items()
         }
-    found = ((task, _explain(score, *evidence)) for task, evidence in by_task.items())
+    last = results.stages.get("grpo", {}).get("validations", [{}])[-1]
+    is_static = last.get("outputs_changed") == 0
+    found = ((task, _explain(score, *evidence, is_static)) for task, evidence in by_task.items())
     return [replace(finding, topic=task) for task, finding in found if finding]
 
 
@@ -39,7 +41,7 @@ def _of_task(step: Mapping[str, Any], task: str) -> dict[str, Any]:
     return {"online": step.get("online"), **own}
 
 
-def _explain(score: str, gain: Estimate | None, steps: Steps) -> Finding | None:
+def _explain(score: str, gain: Estimate | None, steps: Steps, is_static: bool) -> Finding | None:
     steps = [step for step in steps if step.get("reward/mean") is not None]
     if not steps or not (steps[0].get("online") or "reward/expected" in steps[0]):
         return None  # the stored groups' own rewards never change
@@ -66,6 +68,13 @@ def _explain(score: str, gain: Estimate | None, steps: Steps) -> Finding | None:
         )
     first, last, has_risen = _trend([x.get("reward/expected") or x["reward/mean"] for x in steps])
     training = f"Training reward went from {first:.3g} to {last:.3g} in {len(steps)} steps"
+    if not has_risen and is_static:
+        return _finding(
+            "not_learning",
+            f"{training}, and no validation output has changed.",
+            "The steps were too small or too few to change a decision.",
+            "Try ten times the learning rate, or train more weights.",
+        )
     if not has_risen:
         return _finding(
             "not_learning",

@@ -23,12 +23,22 @@ def model_card(settings: Mapping[str, Any], about: Mapping[str, Any], is_local: 
         f"# {subject} {_as_text(settings['model']['name'])}",
         f"It was trained with lever-grpo from {about['date']}, up to the stage `{about['stage']}`"
         f"{step}. `lever_grpo.load` loads this folder.",
+        *_merged_adapter(about),
         *_caveats(settings),
         *_scores(about),
         "## Settings",
         re.sub("(?m)^", "    ", yaml.safe_dump(dict(settings), sort_keys=False).rstrip()),
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def _merged_adapter(about: Mapping[str, Any]) -> list[str]:
+    if not (rank := about.get("merged_rank")):
+        return []
+    return [
+        f"It was trained as a LoRA adapter of rank {rank}, which is merged into these weights. "
+        "The settings below describe the merged model, so they have no adapter or quantisation."
+    ]
 
 
 def _caveats(settings: Mapping[str, Any]) -> list[str]:

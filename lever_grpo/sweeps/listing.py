@@ -31,11 +31,30 @@ def status_table(folders: Sequence[Path]) -> list[list[str]]:
     for path in _in_named(folders) if folders else _in_usual_places():
         status = _of_sweep(path) if _is_sweep(path) else _of_run(RunFolder(path))
         left = "" if status.seconds_left is None else timedelta(0, round(status.seconds_left))
-        rows.append([str(path), *status[:2], f"{'over ' * status.is_lower_bound}{left}"])
+        rows.append(
+            [
+                _label(path),
+                status.state,
+                status.progress,
+                f"{'over ' * status.is_lower_bound}{left}",
+            ]
+        )
     if not rows:
-        places = folders or ["this folder", *_DEFAULT_FOLDERS]
-        raise UserError(f"There are no runs or sweeps in {' or '.join(map(str, places))}.")
+        places = [*map(str, folders)] or ["this folder", *_DEFAULT_FOLDERS]
+        raise UserError(f"There are no runs or sweeps in {' or '.join(places)}.")
     return [["folder", "state", "progress", "time left"], *rows]
+
+
+def _label(folder: Path) -> str:
+    """Return a folder's path, with the arm and seed of a job that Hydra has only numbered."""
+    job = _planned_jobs(folder.parent).get(folder.name) if folder.name.isdigit() else None
+    return f"{folder} ({job[0]}, seed {job[1]})" if job else str(folder)
+
+
+def _planned_jobs(sweep: Path) -> dict[str, tuple[str, int]]:
+    """Return the arm and seed of each job that a sweep has planned, by its folder's name."""
+    record = sweep / "sweep.json"
+    return read_json(record, "utf-8").get("jobs", {}) if record.exists() else {}
 
 
 def _in_named(folders: Sequence[Path]) -> Iterator[Path]:
@@ -102,10 +121,8 @@ def _of_sweep(folder: Path) -> _Status:
     """Count a sweep's jobs by state, and take those that are left to last as the others did."""
     runs = [*map(RunFolder, _jobs(folder))]
     states = [_of_run(run) for run in runs]
-    record = folder / "sweep.json"
-    planned = len(read_json(record, "utf-8").get("jobs", ())) if record.exists() else 0
     counts = Counter(status.state for status in states)
-    counts += Counter(waiting=planned - len(runs))
+    counts += Counter(waiting=len(_planned_jobs(folder)) - len(runs))
     progress = ", ".join(f"{count} {state}" for state, count in counts.items())
     is_running = counts["running"] or RunFolder(folder).is_in_use()
     if not (unfinished := sum(counts[x] for x in ("running", "waiting", "paused", "interrupted"))):

@@ -29,8 +29,9 @@ class RunLog(Callback):
         ranks.on_rank_zero(
             lambda: self.logger.log_step(step.stage, trainer.global_step, line, every)
         )
-        shown = [(label, step.metrics.get(key)) for label, key in module.progress_metrics]
-        self.advance(1, " ".join(f"{label} {x:.2f}" for label, x in shown if x is not None))
+        values = ((label, step.metrics.get(key)) for label, key in module.progress_metrics)
+        shown = {label: value for label, value in values if value is not None}  # a label's last
+        self.advance(1, " ".join(f"{label} {value:.2f}" for label, value in shown.items()))
 
 
 @dataclass(eq=False)

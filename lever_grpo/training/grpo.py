@@ -37,7 +37,12 @@ class GRPOModule(StageModule):
     """
 
     stage = "grpo"
-    progress_metrics = (("reward", "reward/mean"), ("live", "groups/live"), ("kl", "kl"))
+    progress_metrics = (
+        ("reward", "reward/mean"),
+        ("reward", "reward/expected"),  # the policy's own, where the groups are stored ones
+        ("live", "groups/live"),
+        ("kl", "kl"),
+    )
     title = "GRPO"
 
     def __init__(self, context: RunContext, estimator: StepAdvantages, loss: LossFunction) -> None:

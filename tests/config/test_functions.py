@@ -26,3 +26,10 @@ def test_files_of_one_name_stay_apart_and_replace_no_module(tmp_path):
         path.write_text(f"def number():\n    return {number}\n")
     assert [find(f"{path}:number")() for path in paths * 2] == [0, 1, 2, 3] * 2
     assert not hasattr(sys.modules["json"], "number")
+
+
+def test_a_file_that_is_edited_in_one_process_runs_its_new_code(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    for number in (1, 2):  # of one length, and within a second, which would fool Python's cache
+        (tmp_path / "edited.py").write_text(f"def number():\n    return {number}\n")
+        assert find(f"{tmp_path}/edited.py:number")() == number

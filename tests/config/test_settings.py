@@ -41,6 +41,10 @@ def test_a_stored_config_gets_the_keys_added_since():
         ("grpo.lrr=1e-4", "There is no setting grpo.lrr. Did you mean grpo.lr?"),
         ("+grpo.nonsense=1", "There is no setting grpo.nonsense."),
         ("+output=x", "exists only with the collect command"),
+        ("lr=1e-5", "For a number, write grpo.lr=1e-5."),
+        ("kl=0", "kl=0 is not one of: adaptive, fixed, none. For a number, write kl.beta=0."),
+        ("curriculum=true", "curriculum=true is not one of"),
+        ("reward.functions=[r.py:r]", "An experiment such as experiment=custom sets that."),
         ("advantge=rank", "Did you mean advantage?"),
         (
             "advantage=zscor",

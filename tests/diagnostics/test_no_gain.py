@@ -50,5 +50,6 @@ def test_each_cause_is_told_from_the_others(after, logged, code):
 def test_the_report_and_the_terminal_give_the_reason(train, chat_task, capsys):
     run = train(*chat_task, "grpo.lr=1e-7", "grpo.max_steps=6")
     assert run.summary["no_gain"][0]["code"] == "not_learning"
+    assert "steps were too small" in run.summary["no_gain"][0]["cause"]
     assert "Why there is no gain: not_learning" in (run.path / "report.html").read_text()
-    assert "Why GRPO shows no gain (not_learning)" in capsys.readouterr().out
+    assert "Why GRPO shows no gain in reward (not_learning)" in capsys.readouterr().out

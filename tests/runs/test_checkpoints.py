@@ -70,6 +70,8 @@ def test_a_merged_export_is_a_plain_model_with_the_same_logits(parent, tmp_path)
     merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     adapted, ids = lever_grpo.load(parent.path, step=6), torch.arange(10, 30)[None]
     torch.testing.assert_close(merged(ids).logits, adapted.model(ids).logits, atol=1e-4, rtol=0)
+    rank = adapted.model.peft_config["default"].r
+    assert f"LoRA adapter of rank {rank}, which is merged" in (tmp_path / "README.md").read_text()
     assert lever_grpo.load(tmp_path).generate(["hello"]) == adapted.generate(["hello"])
 
 

@@ -52,6 +52,8 @@ def test_the_area_under_the_curve_tells_a_fast_learner_from_a_slow_one(sweep):
     # Both go from 40 to 60. Halfway, one is at 50 and the other is done.
     assert [float(rows[arm]["curve_area"]) for arm in ("a_base", "fast")] == pytest.approx([50, 55])
     assert float(rows["fast"]["curve_area_difference"]) == pytest.approx(5)
+    # The planted seeds agree exactly, which on finitely many rows is no certainty.
+    assert 0 < float(rows["fast"]["curve_area_difference_low"]) < 4.9
 
 
 def test_every_value_is_exported_tidily_and_every_figure_in_two_formats(sweep):
@@ -107,6 +109,10 @@ def test_advice_names_only_what_would_help(tmp_path, cap, is_advised):
     assert ("data.max_test=null" in page) == is_advised
     assert ("Give data.test more rows" in page) != is_advised
     assert "sweep.max_seeds" not in page
+    compare(tmp_path, "--at", "steps")
+    page = (tmp_path / "comparison.md").read_text()
+    assert "Raise data.max_val" in page
+    assert not re.search("data.test|max_test=", page)
 
 
 def test_the_margin_and_the_baseline_can_be_chosen_afterwards(tmp_path):
@@ -144,14 +150,24 @@ def test_legends_of_long_names_stay_within_their_figures(tmp_path, monkeypatch):
     assert max(widths) < 1
 
 
+def test_an_interval_within_the_margin_that_is_not_yet_the_same_is_explained(tmp_path):
+    for arm in ("base", "twin"):
+        write_arm(tmp_path, arm, [60] * 3)
+    margin = 300 / EXAMPLES  # three examples
+    twin = compare(tmp_path, "--margin", str(margin))["twin"]
+    assert (twin["reading"], float(twin["difference_high"]) < margin) == ("unresolved", True)
+    assert "too rare to have shown up" in (tmp_path / "comparison.md").read_text()
+
+
 def test_arms_can_be_renamed_and_ordered(tmp_path):
     for arm in "abc":
         write_arm(tmp_path, arm, [60])
     assert [*compare(tmp_path, "--rename", "b", "Ours", "--order", "c", "Ours")] == [
+        "a",
         "c",
         "Ours",
-        "a",
     ]
+    assert [*compare(tmp_path, "--baseline", "b", "--order", "c")] == ["b", "c", "a"]
     assert "d is not one of the arms: a; b; c" in refusal("compare", tmp_path, "--order", "d")
     assert "same name" in refusal("compare", tmp_path, "--rename", "a", "b")
 

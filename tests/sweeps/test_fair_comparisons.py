@@ -67,6 +67,8 @@ def test_each_arm_is_compared_at_the_rate_that_validation_chose(tmp_path):
     page = (tmp_path / "comparison.html").read_text()
     assert "For advantage=rank, the best grpo.lr is the highest that was tried" in page
     assert "For advantage=zscore" not in page
+    compare(tmp_path, "--tune", "grpo.lr", "--rename", "advantage=rank", "Rank")
+    assert "For Rank, the best" in (tmp_path / "comparison.tex").read_text()
     assert "can't also judge" in refusal("compare", tmp_path, "--tune", "grpo.lr", "--split", "val")
     assert "the same in every run" in refusal("compare", tmp_path, "--tune", "kl.beta")
 
@@ -136,4 +138,4 @@ def test_bias_has_an_interval_over_examples_and_is_plotted_against_accuracy(mix)
 
 
 def test_a_metric_of_all_rows_is_not_passed_off_as_one_tasks(mix):
-    assert "No example has own" in refusal("compare", mix, "--metric", "own", "--task", "a")
+    assert "no held-out scores of own" in refusal("compare", mix, "--metric", "own", "--task", "a")

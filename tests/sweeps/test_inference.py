@@ -125,6 +125,16 @@ def test_an_unresolved_arm_knows_its_limit_and_about_what_would_do(arm, examples
     assert 0.25 < np.mean(resolved) < 0.85
 
 
+def test_two_seeds_are_not_made_up_for_by_thousands_of_examples():
+    """Each seed gains 6 of 40 examples, which are not quite the same ones."""
+    base = {seed: np.zeros(40) for seed in range(2)}
+    arm = {seed: np.roll(np.arange(40) < 6, seed) * 100.0 for seed in range(2)}
+    [found] = differences(base, [arm], Design(1.5, 5), (0, 100))
+    seeds, examples = found.size_needed
+    assert found.answer == "unresolved"
+    assert seeds * examples <= 500
+
+
 def test_a_difference_of_the_size_that_it_could_see_is_mostly_seen():
     rng, arm = np.random.default_rng(0), SimulatedArm(churn=0.3)
     pairs = [(arm.scores(rng, x, 3), arm.scores(rng, x, 3)) for x in rng.random((200, 300))]

@@ -35,6 +35,12 @@ def test_a_sweep_and_its_jobs_have_their_state_and_time_left(sweep, tmp_path):
     assert [row[:2] for row in status_table([tmp_path])[1:]] == [[str(sweep), "interrupted"]]
 
 
+def test_a_numbered_job_is_listed_with_its_arm_and_seed(sweep):
+    (sweep / "a,seed=0").rename(sweep / "0")
+    (sweep / "sweep.json").write_text(json.dumps({"jobs": {"0": ["grpo.lr=0.1", 7]}}))
+    assert status_table([sweep])[2][0] == f"{sweep / '0'} (grpo.lr=0.1, seed 7)"
+
+
 def test_a_copied_job_is_taken_to_last_as_long_as_its_steps(sweep):
     os.utime(sweep / "a,seed=0" / "config.yaml", (1100, 1100))
     assert status_table([sweep])[1][3] == "0:02:20"  # 60 s, and two jobs of 20 steps of 2 s

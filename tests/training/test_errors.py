@@ -58,6 +58,14 @@ def test_an_error_saves_first_and_says_how_to_resume(
     assert Run(tmp_path).summary["stages"] == whole.summary["stages"]
 
 
+def test_a_reward_that_needs_a_missing_column_names_it(chat_task, tmp_path):
+    (tmp_path / "r.py").write_text("def r(completions, truth, log_extra, scale=1):\n    pass\n")
+    reward = f"reward.functions=[{tmp_path}/r.py:r]", "reward.retries=0"
+    message = refusal("train", *chat_task, *reward, "logger=none", f"hydra.run.dir={tmp_path}/run")
+    assert "The rows have no column truth. Add it" in message
+    assert "on_error" not in message
+
+
 def test_a_run_goes_on_past_a_step_whose_groups_are_all_skipped(train, settings, folder):
     (folder / "training1").touch()
     run = train(*settings, "reward.on_error=skip")

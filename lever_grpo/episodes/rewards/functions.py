@@ -131,9 +131,20 @@ class RewardFunction:
         problem = f"{self._subject} {failure.description}, on {where}."
         are_lost = all(isinstance(each, InstanceLost) for each in failed.values())
         if self.settings.on_error == "stop" and not are_lost:
-            advice = "reward.on_error=skip leaves such a group unscored."
+            advice = self._advice(groups[index])
             raise UserError(f"{problem} {advice}{failure.trace}") from failure.__cause__
         self._warn_of_skip(f"{problem} Such groups are left unscored.", len(failed))
+
+    def _advice(self, group: RewardBatch) -> str:
+        """Say which arguments the group's row lacks, or else how to go on past its failure."""
+        given = {*group.columns, *group.shared, *["environments"] * bool(group.environments)}
+        if not (missing := self.description.required - given):
+            return "reward.on_error=skip leaves such a group unscored."
+        offered = ", ".join(sorted(given.difference(_ONLY_OURS)))
+        return (
+            f"The rows have no column {' or '.join(sorted(missing))}. Add it, or name another "
+            f"function in reward.functions. It can take: {offered}."
+        )
 
     def _check_completion_type(self, group: RewardBatch, failure: CallFailure) -> None:
         """Raise `UserError` naming `reward.completions`, if the other type mends the failure."""

@@ -47,6 +47,7 @@ class Description(NamedTuple):
     """What the trainer needs to know of a reward function."""
 
     parameters: set[str]
+    required: set[str]  # the parameters without a default, but for those that `score` adds
     takes_any: bool  # whether it takes any keyword
     may_read_environments: bool
     is_async: bool
@@ -60,7 +61,14 @@ def describe(function: Any, source: str) -> Description:
     takes_any = bool(accepted_arguments(signature, {"": None}))
     reads = "environments" in signature.parameters or (takes_any and adapted is function)
     is_async = inspect.iscoroutinefunction(function)
-    return Description({*signature.parameters}, takes_any, reads, is_async, names_in(function))
+    required = {
+        name
+        for name, x in signature.parameters.items()
+        if x.default is x.empty and x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)
+    } - {"log_metric", "log_extra"}
+    return Description(
+        {*signature.parameters}, required, takes_any, reads, is_async, names_in(function)
+    )
 
 
 def score(

@@ -88,7 +88,7 @@ def arranged(
 ) -> list[Arm]:
     """Rename and order the arms. First is the baseline, or else the first that has finished.
 
-    Each may be given by its old or its new name.
+    Each may be given by its old or its new name. Their order never changes which is the baseline.
     """
     known = [arm.name for arm in arms]
     for name in (*renamed, *order):
@@ -97,11 +97,10 @@ def arranged(
     arms = [replace(arm, name=renamed.get(arm.name, arm.name)) for arm in arms]
     if len({arm.name for arm in arms}) < len(arms):
         raise UserError("Two arms would have the same name.")
-    places = {renamed.get(name, name): place for place, name in enumerate(order)}
-    arms.sort(key=lambda arm: places.get(arm.name, len(order)))
     finished = [arm.name for arm in arms if arm.runs]
     first = finished[0] if baseline is None else renamed.get(baseline, baseline)
     if first not in finished:
         names = "; ".join(finished)
         raise UserError(f"The baseline {baseline} is not one of the finished arms: {names}.")
-    return sorted(arms, key=lambda arm: arm.name != first)
+    places = {renamed.get(name, name): place for place, name in enumerate(order)}
+    return sorted(arms, key=lambda arm: (arm.name != first, places.get(arm.name, len(order))))

@@ -5,10 +5,8 @@ from dataclasses import dataclass
 from typing import get_args
 
 import numpy as np
-from scipy import integrate, stats
+from scipy import integrate
 
-from lever_grpo.core.estimates import Estimate
-from lever_grpo.sweeps.comparison.inference import paired_seeds
 from lever_grpo.sweeps.comparison.runs import Axis, Run
 from lever_grpo.sweeps.comparison.scores import HeldOutScores
 
@@ -101,14 +99,3 @@ def curve_areas(arms: Sequence[Mapping[int, Curve]]) -> list[dict[int, float]]:
         }
         for arm in arms
     ]
-
-
-def area_difference(
-    arm: Mapping[int, float], baseline: Mapping[int, float], tail: float
-) -> Estimate | None:
-    """Estimate the gap between two arms' areas, with an interval that allows for seeds alone."""
-    gaps = [arm[seed] - baseline[other] for seed, other in paired_seeds(arm, baseline)]
-    if len(gaps) < 2:
-        return None
-    mean, error = float(np.mean(gaps)), float(stats.sem(gaps) * stats.t.isf(tail, len(gaps) - 1))
-    return Estimate(mean, mean - error, mean + error)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from typing import Literal
 
 import numpy as np
@@ -37,7 +38,7 @@ class Difference:
 
     @property
     def equivalence_interval(self) -> Estimate:
-        """The narrower interval that has to lie within the margin for the arm to be the same.
+        """The interval that has to lie within the margin for the arm to be the same.
 
         It pools nothing. Its level has no slack, and an arm that is noisier than the others would
         be called the same twice as often as it may.
@@ -69,14 +70,14 @@ class Difference:
         """About how many seeds and examples would resolve the arm, or None if too many.
 
         It takes the present mean and noise for the true ones. More seeds alone are tried first,
-        then more examples alone, and then both.
+        since a sweep can add those itself, and then the smallest tables with more examples.
         """
         seeds, examples = self.noise.seeds, self.noise.examples
         more_seeds = range(max(seeds + 1, 3), _FEASIBLE_SEEDS + 1)
         steps = range(1, math.ceil(math.log(_FEASIBLE_EXAMPLES / examples, 1.25)))
         more_examples = [math.ceil(examples * 1.25**step) for step in steps]
         sizes = [(count, examples) for count in more_seeds]
-        sizes += [(n, count) for n in (seeds, *more_seeds) for count in more_examples]
+        sizes += sorted(product((seeds, *more_seeds), more_examples), key=math.prod)
         sizes += [
             (n, count) for n in _MANY_SEEDS if n > seeds for count in (examples, *more_examples)
         ]

@@ -9,8 +9,8 @@ from lever_grpo.core.estimates import Estimate, mean_if_any
 from lever_grpo.runs.settings_file import FORMAT_VERSION
 from lever_grpo.sweeps.comparison import statements
 from lever_grpo.sweeps.comparison.arms import Arm
-from lever_grpo.sweeps.comparison.curves import VALIDATION, area_difference
-from lever_grpo.sweeps.comparison.table import ArmResult, Comparison
+from lever_grpo.sweeps.comparison.curves import VALIDATION
+from lever_grpo.sweeps.comparison.table import Comparison
 
 EFFECT_COLUMNS = ("factor", "level", "difference", "low", "high", "answer")
 Record = dict[str, Any]
@@ -38,7 +38,7 @@ def arm_records(comparison: Comparison) -> list[Record]:
             "needs": statements.needs(row),
             "stopped": len(row.arm.lost),
             "curve_area": mean_if_any(comparison.areas[row.arm.name].values()),
-            **_columns("curve_area_difference", _area_difference(comparison, row)),
+            **_columns("curve_area_difference", comparison.area_differences.get(row.arm.name)),
             "tuned": row.arm.tuned,
             **comparison.spent(row.arm),
             "format_version": FORMAT_VERSION,
@@ -139,28 +139,22 @@ def training_cells(comparison: Comparison) -> Cells:
     scores, cells = comparison.scores, []
     for row in comparison.rows:
         area = mean_if_any(comparison.areas[row.arm.name].values())
-        gap, diagnostics = _area_difference(comparison, row), comparison.diagnostics(row.arm)
+        gap = comparison.area_differences.get(row.arm.name)
+        diagnostics = comparison.diagnostics(row.arm)
         tokens = comparison.spent(row.arm)["tokens"]
         cells.append(
             {
                 "arm": row.arm.name,
                 "curve area": "" if area is None else scores.format(area),
-                "its difference": scores.format_estimate(gap, signed=True) if gap else "",
+                "its difference on these rows": scores.format_estimate(gap, signed=True)
+                if gap
+                else "",
                 "tokens": f"{tokens:,.0f}" if tokens else "",
                 **{name: "" if x is None else f"{x:.2g}" for name, x in diagnostics.items()},
                 "findings": _finding_codes(row.arm),
             }
         )
     return _without_empty_columns(cells)
-
-
-def _area_difference(comparison: Comparison, row: ArmResult) -> Estimate | None:
-    if row.arm is row.baseline or not (row.is_comparable and comparison.scores.shares_val):
-        return None
-    areas, span = comparison.areas, comparison.scores.possible[1] - comparison.scores.possible[0]
-    tail = comparison.design.difference_tail
-    gap = area_difference(areas[row.arm.name], areas[row.baseline.name], tail)
-    return gap and gap.within((-span, span))
 
 
 def _columns(name: str, estimate: Estimate | None) -> Record:

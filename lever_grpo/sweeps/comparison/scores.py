@@ -63,7 +63,10 @@ class HeldOutScores:
         self.examples = sorted(set.intersection(*map(set, self._scores.values())))
         if not self.examples:
             listed = ", ".join(runs[0].summary_data["eval"][runs[0].entries[-1]])
-            raise UserError(f"No example has {self.metric} in every run. The first has: {listed}.")
+            raise UserError(
+                f"The runs have no held-out scores of {self.metric} in common. "
+                f"The first run has: {listed}."
+            )
         self.possible = (-math.inf, math.inf)
         if self.is_mean:
             self.row_count = len(self.examples)

@@ -62,6 +62,8 @@ def advice(comparison: Comparison) -> list[str]:
     unresolved = [row for row in comparison.rows if row.answer == "unresolved"]
     explained = unresolved if len(unresolved) <= _MOST_EXPLAINED else []  # the table has them all
     sentences = [f"{row.arm.name} is unresolved: {_limit(row)}." for row in explained]
+    if any(row.difference and row.difference.noise.seeds == 2 for row in unresolved):
+        sentences.append("Two seeds give wide and unsteady intervals. Run three or more.")
     if not comparison.design.max_seeds and any("seed" in needs(row) for row in unresolved):
         sentences.append("With sweep.max_seeds=12, a sweep adds seeds to its unresolved arms.")
     if any("examples" in needs(row) for row in unresolved):
@@ -132,12 +134,17 @@ def _how_to_get_examples(comparison: Comparison) -> str:
     scores, config = comparison.scores, comparison.runs[0].config
     cap, test_rows = config["data"]["max_test"], sum(x == "test" for x, _ in scores.examples)
     is_capped = test_rows == (config["data"]["max_split_test"] if cap == "auto" else cap)
+    has_test = "test" in scores.splits
     ways = {
-        "data.max_test=null takes every test row.": is_capped,
-        "Give data.test more rows.": not is_capped,
+        "data.max_test=null takes every test row.": has_test and is_capped,
+        "Give data.test more rows.": has_test and not is_capped,
+        "To avoid training again, run evaluate on each run, and compare its folders.": has_test,
+        "Raise data.max_val, or give data.val more rows.": not has_test,
         "checkpoint.metric=last lets the validation rows count too.": scores.val_has_chosen
+        and has_test
         and not comparison.tuning,
-        "eval.samples=8 scores each row with less noise.": "@" not in scores.metric,
+        "eval.samples=8 scores each row with less noise.": "@" not in scores.metric
+        and not scores.at,
     }
     return " ".join(filter(ways.get, ways))
 
@@ -155,7 +162,14 @@ def _limit(row: ArmResult) -> str:
     limits = " and ".join(noun + "s" for noun in ("seed", "example") if noun in lack)
     if not limits:
         return "no feasible number of seeds or examples would do, so it needs a wider sweep.margin"
-    return f"{limits} are the limit. About {lack} would do"
+    limit = f"{limits} are the limit. About {lack} would do"
+    gap = row.difference
+    if gap and max(-gap.interval.low, gap.interval.high) < gap.design.margin:
+        limit += (
+            '. Its interval is within the margin, but "the same" also has to rule out changes '
+            "that are too rare to have shown up in these examples"
+        )
+    return limit
 
 
 def _troubles(arm: Arm) -> str:
@@ -176,7 +190,7 @@ def _diverged(comparison: Comparison) -> list[str]:
 
 
 def _edges(comparison: Comparison) -> list[str]:
-    return comparison.tuning.edges() if comparison.tuning else []
+    return comparison.tuning.edges(comparison.options.renamed) if comparison.tuning else []
 
 
 def _unequal_cost(comparison: Comparison) -> Iterator[str]:

@@ -80,9 +80,13 @@ class Comparison:
         self.keys = differing_keys([run.flat_config for run in ended])
         self.options, self.sweeps = options, sweeps
         if settings.tune and (settings.split == "val" or options.at):
-            raise UserError("Tuning chooses by the validation rows, so they can't also judge.")
+            raise UserError(
+                "Tuning chooses by the validation rows, so they can't also judge. "
+                f"Leave out --tune or {'--at' if options.at else '--split'}."
+            )
         split = "test" if settings.tune else settings.split
         self.scores = scores = HeldOutScores(self.runs, split, settings.metric, options)
+        self.second_scores = self._second_scores()
         self.all_arms = arms = group_into_arms(ended, scores.grader_of)
         planned = ({arm for arm, _ in sweep.jobs.values()} for sweep in sweeps)
         arm_count, candidates = max(map(len, [arms, *planned])), 1
@@ -144,15 +148,6 @@ class Comparison:
         return self.grid.interactions(self.effects) if self.grid else []
 
     @cached_property
-    def second_scores(self) -> HeldOutScores | None:
-        """The scores of the metric that is plotted against the first, if there is one."""
-        if not self.options.against:
-            return None
-        splits = self.scores.splits
-        options = replace(self.options, mode=None)
-        return HeldOutScores(self.runs, None if splits[1:] else splits[0], options.against, options)
-
-    @cached_property
     def reference_levels(self) -> dict[str, float]:
         """The scores of the task's baselines, of the start and of pretraining, in the first arm."""
         return self.scores.before_last_stage([*self.arms[0].runs.values()])
@@ -175,6 +170,25 @@ class Comparison:
         """The mean height of each finished run's validation curve, by arm and seed."""
         areas = curve_areas([self.finished_curves(arm, VALIDATION) for arm in self.arms])
         return {arm.name: by_seed for arm, by_seed in zip(self.arms, areas, strict=True)}
+
+    @cached_property
+    def area_differences(self) -> dict[str, Estimate]:
+        """Each arm's gap in area from the baseline, on these validation examples.
+
+        The curves hold only means, so the interval allows for seeds and for one changed example.
+        """
+        base, *others = self.rows
+        if not (self.scores.shares_val and self.areas[base.arm.name]):
+            return {}
+        count = len(self.runs[0].read_predictions(self.runs[0].entries[-1], "val"))
+        tables = {
+            name: {seed: np.full(count, area) for seed, area in by_seed.items()}
+            for name, by_seed in self.areas.items()
+        }
+        names = [row.arm.name for row in others if row.is_comparable and tables[row.arm.name]]
+        arms = [tables[name] for name in names]
+        found = differences(tables[base.arm.name], arms, self.design, self.scores.possible)
+        return {x: gap.interval for x, gap in zip(names, found, strict=True) if gap.noise.seeds > 1}
 
     def spent(self, arm: Arm) -> dict[str, float | None]:
         """Return the mean samples, tokens and seconds that GRPO spent in an arm's finished runs."""
@@ -200,6 +214,14 @@ class Comparison:
             "weights moved": mean_if_any(moved),
             "same outputs": mean_if_any(self.scores.agreement(*pair) for pair in pairs),
         }
+
+    def _second_scores(self) -> HeldOutScores | None:
+        """Return the scores of the metric that is plotted against the first, if there is one."""
+        if not self.options.against:
+            return None
+        splits = self.scores.splits
+        options = replace(self.options, mode=None)
+        return HeldOutScores(self.runs, None if splits[1:] else splits[0], options.against, options)
 
     def _compare(self) -> list[ArmResult]:
         possible, baseline, rows = self.scores.possible, self.arms[0], []

@@ -1,7 +1,7 @@
 """Giving each arm its own best values of some keys, such as the learning rate."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -18,7 +18,10 @@ def tuned_keys(tune: Sequence[str], runs: Sequence[Settings]) -> list[str]:
     differing = differing_keys(runs)
     for name in tune:
         if not any(is_within(key, [name]) for key in differing):
-            raise UserError(f"sweep.tune names {name}, which is the same in every run.")
+            raise UserError(
+                f"{name} can't be tuned, since it is the same in every run. "
+                f"The keys that differ: {', '.join(differing) or 'none'}."
+            )
     return [key for key in differing if is_within(key, tune)]
 
 
@@ -55,11 +58,11 @@ class Tuning:
             for name, arm in self.best.items()
         ]
 
-    def edges(self) -> list[str]:
+    def edges(self, renamed: Mapping[str, str]) -> list[str]:
         """Return a sentence for each arm whose best value is the least or greatest tried."""
         return [
-            f"For {name}, the best {key} is the {edge} that was tried, {best.settings[key]:g}, so "
-            "a better one may lie beyond the grid's edge."
+            f"For {renamed.get(name, name)}, the best {key} is the {edge} that was tried, "
+            f"{best.settings[key]:g}, so a better one may lie beyond the grid's edge."
             for name, best in self.best.items()
             for key in self.keys
             if (edge := _edge(best.settings.get(key), self.candidates[name], key))

@@ -78,6 +78,9 @@ def _factor_verdict(comparison: Comparison) -> list[str]:
             margin = f"{comparison.design.margin:g}{scores.unit}"
             sentences.append(f"{name} did not matter, within {margin}.")
         else:
-            sentences.append(f"{name} is unresolved, at {size} for {top.level}.")
+            sentences.append(
+                f"{name} is unresolved: {top.level} differs from {top.reference} by {size} "
+                f"of {scores.title}."
+            )
     pairs = dict.fromkeys(f"{x.effect.factor} and {x.at.factor}" for x in comparison.interactions)
     return sentences + [f"{pair} interact." for pair in pairs]

@@ -55,7 +55,7 @@ class ChatTask(Task[PromptExample]):
             for rows in (splits.train, *map(_without_segments, (splits.val, splits.test)))
         )
         self.fingerprint = splits.fingerprint
-        self.scored_by = f"from greedy completions, by {', '.join(rewards.functions)}"
+        self.scored_by = f"from greedy completions, graded by {', '.join(rewards.functions)}"
         self.headline, self.trade_off = spec.headline or (), spec.trade_off
         self.draws_answers, self.accuracy_terms = bool(spec.illustrate), rewards.accuracy_names
         self.state = TrainerState(epoch=0, max_steps=config.grpo.max_steps or 1)
