@@ -25,6 +25,7 @@ __all__ = ["Result", "python", "run_python"]
 
 Limit = Literal["time", "memory", "processes", "output"]
 
+_SCRATCH = "/tmp/sandbox-scratch"  # not /tmp itself, where Python's own folders may be mounted
 _SCRATCH_BYTES = 64 * 2**20
 _KERNELS_REFUSALS: dict[str, Limit] = {"MemoryError": "memory", "BlockingIOError": "processes"}
 _WATCH_EVERY = 0.05  # seconds
@@ -165,7 +166,8 @@ def _confined_python() -> list[str]:
     places = dict.fromkeys(x for path in readable if path for x in (path, os.path.realpath(path)))
     return [
         *("--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"),
-        *("--size", str(_SCRATCH_BYTES), "--tmpfs", "/tmp", "--chdir", "/tmp", "--dev", "/dev"),
+        *("--size", str(_SCRATCH_BYTES), "--tmpfs", "/tmp", "--dev", "/dev"),
+        *("--dir", _SCRATCH, "--chdir", _SCRATCH),
         *(word for path in (*places, *_packages()) for word in ("--ro-bind-try", path, path)),
         *("--remount-ro", "/dev", "--remount-ro", "/"),
         *(executable, "-I", "-S", "-u", "-X", "utf8"),

@@ -101,7 +101,7 @@ def test_compare_takes_any_folders_but_not_other_data(advantage, finished, tmp_p
     assert float(rloo["difference"]) == pytest.approx(expected[0] - expected[1])
     assert "differ in their data" in refusal("compare", two[0], finished.path)
     assert "neither a run's folder" in refusal("compare", tmp_path / "none")
-    assert "The first has: reward" in refusal("compare", *two, "--metric", "bleu")
+    assert "The first run has: reward" in refusal("compare", *two, "--metric", "bleu")
 
 
 @pytest.mark.parametrize(
