@@ -49,7 +49,10 @@ class FlashKernel:
 
 
 class CpuFlashKernel(FlashKernel):
-    """FlashAttention on a CPU, whose kernel takes one run of queries at a time."""
+    """FlashAttention on a CPU, whose kernel takes one run of queries at a time.
+
+    It computes in float32, since the backward pass in bfloat16 is several times slower.
+    """
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> list[Tensor]:
         output = query.new_empty(query.shape)
@@ -83,5 +86,5 @@ class CpuFlashKernel(FlashKernel):
 
 
 def _as_batch(states: Tensor) -> Tensor:
-    """Turn [tokens, heads, dim] into [1, heads, tokens, dim]."""
-    return states.transpose(0, 1)[None]
+    """Turn [tokens, heads, dim] into [1, heads, tokens, dim], in float32."""
+    return states.float().transpose(0, 1)[None]

@@ -75,6 +75,8 @@ def calibrate(policy: LanguagePolicy, task: ChatTask) -> None:
     policy.memory.check(task.longest_prompt)
     if policy.memory.is_tight_for_heap(task.longest_prompt):
         allocator.return_freed_tensors()
+    elif not (policy.memory.tuning.is_gpu or policy.memory.config.trainer.shards_weights):
+        allocator.keep_freed_tensors()
     fix_rotary_factors(policy.model, task.longest_sequence)
 
 

@@ -130,10 +130,11 @@ def test_a_tight_budget_on_a_cpu_has_freed_tensors_returned(
     chat_task, deep_model, monkeypatch, gigabytes, is_tight
 ):
     calls, settings = [], (f"execution.memory_gb={gigabytes}", "sampling.max_new_tokens=1500")
-    monkeypatch.setattr(allocator, "return_freed_tensors", lambda: calls.append(True))
+    monkeypatch.setattr(allocator, "return_freed_tensors", lambda: calls.append("returned"))
+    monkeypatch.setattr(allocator, "keep_freed_tensors", lambda: calls.append("kept"))
     config = composed(*chat_task, f"model.name={deep_model}", *settings)
     build_components(config, torch.device("cpu"))
-    assert bool(calls) == is_tight
+    assert calls == ["returned" if is_tight else "kept"]
 
 
 HOLES = """
@@ -154,6 +155,27 @@ print((psutil.Process().memory_info().rss - before) / sum(x.nbytes for x in kept
 def test_returning_them_leaves_no_holes_in_memory(mode, times_the_arrays):
     growth = float(subprocess.check_output([sys.executable, "-c", HOLES, mode]))
     assert growth == pytest.approx(times_the_arrays, rel=0.2)
+
+
+FAULTS = """
+import resource, sys
+from lever_grpo.runtime import allocator
+
+if sys.argv[1] == "kept":
+    allocator.keep_freed_tensors()
+for _ in range(3):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    blocks = [b"x" * 2_000_000 for _ in range(50)]
+    del blocks
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's heap is changed")
+def test_keeping_them_spares_a_later_pass_its_page_faults():
+    commands = ([sys.executable, "-c", FAULTS, mode] for mode in ("kept", "default"))
+    kept, default = (int(subprocess.check_output(command)) for command in commands)
+    assert kept < default / 10
 
 
 def test_four_bits_are_counted_as_such(deep_model):
