@@ -240,3 +240,15 @@ def prompt_of(policy, text="get it", **columns):
         [{"role": "user", "content": text}], media=media_of(Record("", columns), data_settings())
     )
     return Prompt(id=0, **vars(policy.renderer.render(row.prompt, row.media)))
+
+
+def mixed(actor, media):
+    """Return prompts with no medium, with images and with clips."""
+    return [
+        prompt_of(actor, image=media["a"]),
+        prompt_of(actor, "buy biga"),
+        prompt_of(actor, "get <image> or <image>?", images=[media["wide"], media["a"]]),
+        prompt_of(actor, video=media["clip"]),
+        prompt_of(actor, image=media["b"]),
+        prompt_of(actor, "<video> or <video>?", videos=[media["uneven"], media["other"]]),
+    ]
